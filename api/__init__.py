@@ -1,0 +1,1 @@
+"""What the public names and the commands do."""

@@ -1,0 +1,1 @@
+"""From loop IR to C, objects and packages."""

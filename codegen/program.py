@@ -1,0 +1,36 @@
+"""A compiled model as text and arrays: what the toolchain turns into a package."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ..runtime.manifest import Manifest, Tensor
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One translation unit, which defines the `afe_kernel` called `name`."""
+
+    name: str
+    source: str
+    """Self-contained C. Equal kernels have equal names and sources, whichever nodes they came from."""
+    blocks: int
+    scratch_bytes: int
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    origins: tuple[tuple[int, str, int], ...] = ()
+    """For lines of `source`: the C line, then the ONNX node name and 0, or the Python file and line."""
+
+
+@dataclass(frozen=True)
+class Program:
+    manifest: Manifest
+    kernels: tuple[Kernel, ...]
+    entry_source: str
+    """C that includes "afe_runtime.h" and defines the function of each native step."""
+    constants: Mapping[str, NDArray[Any]]
+    """The arrays of `manifest.weights` by digest, not yet in their layouts."""
+    ir: str
+    """The tensor-level program, which `interpret` and the CPU stages run."""

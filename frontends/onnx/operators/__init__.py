@@ -1,0 +1,1 @@
+"""ONNX operators, each a function that composes `graph` primitives."""

@@ -1,0 +1,1 @@
+"""Loop mapping: plain Python and numpy, no IR."""

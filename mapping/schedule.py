@@ -1,0 +1,102 @@
+"""A mapping: the loops that walk an iteration space, as data.
+
+Loops run from the outside in. Each walks the tile of the enclosing loop of its dimension (or the whole dimension)
+in steps of `tile`, so the innermost loop of a dimension has tile 1. Tiles are multiples of one another, but need
+not divide the dimension: the last tile is cut short.
+"""
+
+from collections.abc import Mapping as Dictionary
+from dataclasses import dataclass
+from enum import StrEnum
+from math import prod
+
+from ..errors import MappingError
+
+Axis = tuple[str, ...]
+"""What a loop walks: one dimension, or several collapsed into one in row-major order."""
+
+
+class Tag(StrEnum):
+    """How a loop's iterations run."""
+
+    SERIAL = "serial"
+    THREADED = "threaded"
+    """On any thread. Threaded loops come first, and their iterations together are a kernel's blocks."""
+    UNROLLED = "unrolled"
+    """Written out by the C compiler, which keeps a tile of sums in registers."""
+    EXPANDED = "expanded"
+    """Written out by afe, so that the iterations share their common parts."""
+    VECTOR = "vector"
+    """In the lanes of a vector. Only the last loop can be."""
+    SPATIAL = "spatial"
+    """Across an accelerator's array of processing elements."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    axis: Axis
+    tile: int = 1
+    tag: Tag = Tag.SERIAL
+    holds: tuple[tuple[str, str], ...] = ()
+    """Memory boundaries, as (operand, memory): what one run of this whole loop touches stays in that memory."""
+    computes: tuple[int, ...] = ()
+    """Fused producers, by their place in the kernel: each iteration first computes the part of them that it reads."""
+
+    @property
+    def name(self) -> str:
+        return "*".join(self.axis)
+
+
+@dataclass(frozen=True)
+class Mapping:
+    loops: tuple[Loop, ...]
+
+    def spans(self, sizes: Dictionary[str, int]) -> list[int]:
+        """For each loop, the extent that one full run of it covers."""
+        extents: dict[Axis, int] = {}
+        spans: list[int] = []
+        for loop in self.loops:
+            whole = prod(sizes[dimension] for dimension in loop.axis)
+            spans.append(min(whole, extents.get(loop.axis, whole)))
+            extents[loop.axis] = loop.tile
+        return spans
+
+    def trips(self, sizes: Dictionary[str, int]) -> list[int]:
+        """For each loop, the iterations of one full run."""
+        return [-(-span // loop.tile) for loop, span in zip(self.loops, self.spans(sizes), strict=True)]
+
+    def check(self, sizes: Dictionary[str, int], reduced: frozenset[str]) -> None:
+        """Raise `MappingError` unless the loops visit each point of the space once, in a way that can run."""
+        self._check_cover(sizes, reduced)
+        for position, loop in enumerate(self.loops):
+            is_reduced = loop.axis[0] in reduced
+            if loop.tag is Tag.THREADED and is_reduced:
+                raise MappingError(f"loop {loop.name} is a reduction, so it cannot be threaded")
+            if loop.tag is Tag.THREADED and any(outer.tag is not Tag.THREADED for outer in self.loops[:position]):
+                raise MappingError(f"threaded loop {loop.name} must come before the loops that are not threaded")
+            if loop.tag is Tag.VECTOR and position != len(self.loops) - 1:
+                raise MappingError(f"vector loop {loop.name} must be the last loop")
+
+    def _check_cover(self, sizes: Dictionary[str, int], reduced: frozenset[str]) -> None:
+        tiles: dict[Axis, int] = {}
+        for loop in self.loops:
+            outer = tiles.get(loop.axis)
+            if loop.tile < 1:
+                raise MappingError(f"loop {loop.name} has tile {loop.tile}; a tile must be 1 or more")
+            if outer is not None and outer % loop.tile:
+                raise MappingError(f"tile {outer} of {loop.name} must be a multiple of the tile {loop.tile} inside it")
+            tiles[loop.axis] = loop.tile
+        walked = [dimension for axis in tiles for dimension in axis]
+        for dimension in walked:
+            if dimension not in sizes:
+                raise MappingError(f"there is no dimension {dimension}; there are {', '.join(sizes) or 'none'}")
+            if walked.count(dimension) > 1:
+                raise MappingError(f"dimension {dimension} must be collapsed in the same way in all of its loops")
+        for dimension, size in sizes.items():
+            if size > 1 and dimension not in walked:
+                raise MappingError(f"no loop walks dimension {dimension}, of size {size}")
+        for axis, tile in tiles.items():
+            if tile != 1:
+                raise MappingError(f"the innermost loop of {'*'.join(axis)} must have tile 1, not {tile}")
+            if len({dimension in reduced for dimension in axis}) > 1:
+                raise MappingError(f"{'*'.join(axis)} collapses a reduced dimension with a parallel one")

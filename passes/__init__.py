@@ -1,0 +1,1 @@
+"""One pass a module; `pipeline` lists them in order."""

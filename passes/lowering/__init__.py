@@ -1,0 +1,1 @@
+"""What `lower-to-loops` is made of."""

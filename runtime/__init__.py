@@ -1,0 +1,1 @@
+"""Running a program: the interpreter, the package loader and the C runtime."""

@@ -1,0 +1,31 @@
+/* What generated code needs from the runtime. */
+#ifndef AFE_RUNTIME_H
+#define AFE_RUNTIME_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* A kernel computes one of its independent blocks. It keeps no state and calls only libm.
+ * It returns 0, or 1 if an index in its input was out of range. */
+typedef int (*afe_kernel)(void *const *arguments, void *scratch, int64_t block);
+
+typedef struct afe_pool afe_pool;
+
+/* The memory and threads of one run. Weights, arena and scratch are aligned to 64 bytes. */
+typedef struct afe_context {
+  const uint8_t *weights;
+  uint8_t *arena;
+  uint8_t *scratch; /* `scratch_bytes` for each thread */
+  size_t scratch_bytes;
+  afe_pool *pool;      /* NULL runs everything on the caller's thread */
+  double *seconds;     /* NULL, or one running total of time for each call */
+  int32_t failed_call; /* set when afe_launch returns 1 */
+} afe_context;
+
+/* An entry function runs a chain of native stages. `io` holds its inputs, then its outputs. */
+typedef int (*afe_entry)(afe_context *context, void *const *io);
+
+/* Run blocks 0 to `blocks` - 1 of a kernel and wait for them. `call` numbers the call site. */
+int afe_launch(afe_context *context, int32_t call, afe_kernel kernel, void *const *arguments, int64_t blocks);
+
+#endif

@@ -1,0 +1,78 @@
+"""What a package says about itself. Plain data, so that loading needs neither xdsl nor onnx."""
+
+from dataclasses import dataclass
+
+from ..mapping.layout import Layout
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A dense, row-major array that crosses the boundary of a model, step or kernel."""
+
+    name: str
+    shape: tuple[int, ...]
+    """-1 stands for a size that depends on the data, which only a CPU stage can produce."""
+    dtype: str
+    """numpy's name for it."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    stage: int
+    backend: str
+    """A value of `Backend`."""
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One native call, or one CPU stage. Steps run in order and pass arrays through numbered slots.
+
+    The model's inputs fill the first slots, and each step's results the next ones.
+    """
+
+    function: str
+    """A C symbol of type `afe_entry` if `native`, else a function in the package's IR."""
+    native: bool
+    arguments: tuple[int, ...]
+    results: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One place where a kernel is launched."""
+
+    kernel: str
+    stage: int
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A constant in the weights file, stored as the kernels read it."""
+
+    digest: str
+    """How the IR refers to it."""
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Manifest:
+    target: str
+    instruction_set: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    stages: tuple[Stage, ...]
+    steps: tuple[Step, ...]
+    output_slots: tuple[int, ...]
+    calls: tuple[Call, ...]
+    weights: tuple[Weight, ...]
+    weight_bytes: int
+    arena_bytes: int
+    scratch_bytes: int
+    """For each thread."""
+    notices: tuple[str, ...] = ()
+    """What the compiler decided on the user's behalf."""
