@@ -1,1 +1,37 @@
-"""An ahead-of-time compiler from ONNX to native kernels."""
+"""An ahead-of-time compiler from ONNX to native kernels.
+
+The public names are imported on first use, so that running a package does not load the compiler.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .errors import AfeError
+
+if TYPE_CHECKING:
+    from .api.compile import compile
+    from .runtime.model import Model, load
+    from .targets.backend import Backend
+
+__version__ = "0.1.0"
+__all__ = ["AfeError", "Backend", "Model", "compile", "load"]
+
+_HOMES = {
+    "Backend": ".targets.backend",
+    "Model": ".runtime.model",
+    "compile": ".api.compile",
+    "load": ".runtime.model",
+}
+_SUBMODULES = ("backend", "dsl", "mapping")
+
+
+def __getattr__(name: str) -> object:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name], __name__), name)
+    if name in _SUBMODULES:
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

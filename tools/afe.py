@@ -1,0 +1,50 @@
+"""The `afe` command.
+
+Each module of `commands` is a subcommand. Its docstring is the help, `configure(parser)` declares its arguments, and
+`run(args)` does the work. Heavy imports belong inside `run`, since every module is imported at each start.
+"""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import AfeError
+from . import commands
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="afe", description="Compile ONNX models to native kernels, and run them.")
+    parser.add_argument("--version", action="version", version=f"afe {__version__}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        command = importlib.import_module(f"{commands.__name__}.{found.name}")
+        description = command.__doc__ or ""
+        subparser = subparsers.add_parser(found.name, help=description.partition("\n")[0], description=description)
+        command.configure(subparser)
+        subparser.set_defaults(run_command=command.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    try:
+        status = args.run_command(args) or 0
+        sys.stdout.flush()
+    except AfeError as error:
+        print(f"afe: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would flush again on exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
