@@ -1,0 +1,90 @@
+"""What this machine's processor can do. Standard library only: the package loader imports it."""
+
+import platform
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from .cpu import INSTRUCTION_SETS, Cpu, InstructionSet
+
+DEFAULT_L1_BYTES = 32 * 1024
+DEFAULT_L2_BYTES = 512 * 1024
+
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+_MACOS_FEATURES = {
+    "avx2": "hw.optional.avx2_0",
+    "fma": "hw.optional.fma",
+    "f16c": "hw.optional.f16c",
+    "asimddp": "hw.optional.arm.FEAT_DotProd",
+    **{name: f"hw.optional.{name}" for name in ("avx512f", "avx512bw", "avx512dq", "avx512vl")},
+}
+
+
+@cache
+def host_cpu() -> Cpu:
+    """The best instruction set that this machine runs, and the data caches of its first core."""
+    isa = next(isa for isa in INSTRUCTION_SETS.values() if not missing_features(isa))
+    caches = _macos_caches() if sys.platform == "darwin" else linux_caches(Path("/sys/devices/system/cpu/cpu0/cache"))
+    return Cpu(isa, caches.get(1) or DEFAULT_L1_BYTES, caches.get(2) or DEFAULT_L2_BYTES)
+
+
+def missing_features(isa: InstructionSet) -> list[str]:
+    """What this machine lacks to run `isa`: the architecture's name if that is another, else feature names."""
+    machine = platform.machine().lower()
+    if isa.architecture not in ("any", _ARCHITECTURES.get(machine, machine)):
+        return [isa.architecture]
+    return [feature for feature in isa.features if feature not in _features()]
+
+
+def linux_features(cpuinfo: str) -> frozenset[str]:
+    """The first core's features, from the text of /proc/cpuinfo: x86 says "flags" and Arm "Features"."""
+    for line in cpuinfo.splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() in ("flags", "Features"):
+            return frozenset(value.split())
+    return frozenset()
+
+
+def linux_caches(folder: Path) -> dict[int, int]:
+    """The bytes of data cache at each level, from a core's folder in sysfs."""
+    caches: dict[int, int] = {}
+    for index in folder.glob("index*"):
+        level, kind, size = (_read(index / name).strip() for name in ("level", "type", "size"))
+        digits = size.rstrip("KM")
+        if kind != "Instruction" and level.isdigit() and digits.isdigit():
+            caches[int(level)] = int(digits) * {"K": 1 << 10, "M": 1 << 20}.get(size[-1], 1)
+    return caches
+
+
+@cache
+def _features() -> frozenset[str]:
+    if sys.platform == "darwin":
+        return frozenset(feature for feature, key in _MACOS_FEATURES.items() if _sysctl().get(key))
+    return linux_features(_read(Path("/proc/cpuinfo")))
+
+
+def _macos_caches() -> dict[int, int]:
+    """Apple's performance cores come first, and a cluster of them shares its L2."""
+    values = _sysctl()
+    l1 = values.get("hw.perflevel0.l1dcachesize") or values.get("hw.l1dcachesize", 0)
+    l2 = values.get("hw.perflevel0.l2cachesize") or values.get("hw.l2cachesize", 0)
+    return {1: l1, 2: l2 // (values.get("hw.perflevel0.cpusperl2") or 1)}
+
+
+@cache
+def _sysctl() -> dict[str, int]:
+    try:
+        text = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, text=True, check=False).stdout
+    except OSError:
+        return {}
+    pairs = (line.partition(": ") for line in text.splitlines())
+    return {key: int(value) for key, _, value in pairs if value.isdigit()}
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open(encoding="ascii", errors="replace") as file:
+            return file.read(1 << 14)  # the first core is enough, and a long /proc/cpuinfo is slow to make
+    except OSError:
+        return ""
