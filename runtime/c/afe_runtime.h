@@ -28,4 +28,16 @@ typedef int (*afe_entry)(afe_context *context, void *const *io);
 /* Run blocks 0 to `blocks` - 1 of a kernel and wait for them. `call` numbers the call site. */
 int afe_launch(afe_context *context, int32_t call, afe_kernel kernel, void *const *arguments, int64_t blocks);
 
+/* A pool lives in memory that its user provides, aligned to 64 bytes. */
+#define AFE_POOL_BYTES(threads) (512 + 128 * (size_t)(threads))
+size_t afe_pool_bytes(int threads);
+
+/* Make a pool of `threads` threads, the caller's included. The others start with the first launch that needs them.
+ * Contexts may share a pool: a launch that finds it busy runs on its caller's thread, as may one in a forked child.
+ * Returns NULL, which is a valid pool, for one thread or if AFE_NO_THREADS was defined. */
+afe_pool *afe_pool_start(void *memory, int threads);
+
+/* Wait for the threads to end. The memory is then free. */
+void afe_pool_stop(afe_pool *pool);
+
 #endif

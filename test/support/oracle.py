@@ -15,22 +15,8 @@ def onnxruntime_outputs(model, feeds):
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, dict(feeds))
 
 
-def random_feeds(inputs, seed=0):
-    """Seeded arrays for `Model.inputs`: normal floats, any 8-bit integers, and wider integers that are 0 or 1."""
-    generator = np.random.default_rng(seed)
-
-    def draw(shape, dtype):
-        if dtype.kind not in "biu":
-            return generator.standard_normal(shape)
-        if dtype.kind != "b" and dtype.itemsize == 1:
-            return generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
-        return generator.integers(0, 2, shape)
-
-    return {tensor.name: np.asarray(draw(tensor.shape, np.dtype(tensor.dtype)), tensor.dtype) for tensor in inputs}
-
-
 def assert_close(actual, expected, tolerance=1e-4):
-    """Lists of arrays agree in shape and type: floats to `tolerance` of the largest finite magnitude, others exactly."""
+    """Lists of arrays have equal shapes and types. Floats agree to `tolerance` of the largest magnitude."""
     assert len(actual) == len(expected)
     for number, (got, want) in enumerate(zip(actual, expected, strict=True)):
         where = f"output {number}"

@@ -1,0 +1,76 @@
+"""`afe.compile`: from a model to native code that is ready to run."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..codegen.build import build_package
+from ..codegen.kernel_meta import check_debug_level
+from ..codegen.toolchain import find_toolchain
+from ..runtime.feeds import Feeds
+from ..runtime.folders import check_destination
+from ..runtime.manifest import Manifest
+from ..runtime.model import Model, thread_count
+from ..runtime.package import read_package
+from ..targets.target import Target, load_target
+from .compiler import compile_program
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Progress = Callable[[str, float | None], None]
+"""Is told what the compiler is doing, and what fraction of that is done, if it can say."""
+
+
+def compile(
+    model: str | os.PathLike[str] | ModelProto,
+    target: str | os.PathLike[str] | Target = "host",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    calibration: Iterable[Feeds] | None = None,
+    batch_size: int | None = None,
+    strict: bool = False,
+    *,
+    threads: int | None = None,
+    **options: Any,
+) -> Model:
+    """Compile an ONNX model, given as a path or a `ModelProto`, or a `.mlir` file.
+
+    `target` is a bundled name or a YAML file. `shapes` fixes inputs that the model leaves open, and `batch_size` their
+    first dimension. With `calibration` feeds the model becomes int8. With `strict`, an operator that would fall back
+    to the interpreter is an error. docs/usage.md lists the further options.
+    """
+    threads = thread_count(threads)
+    options |= {"shapes": shapes, "calibration": calibration, "batch_size": batch_size, "strict": strict}
+    with tempfile.TemporaryDirectory(prefix="afe-") as temporary:
+        folder = Path(temporary, "package")
+        compile_package(model, folder, target, **options)
+        return Model(read_package(folder), threads)
+
+
+def compile_package(
+    model: str | os.PathLike[str] | ModelProto,
+    folder: Path,
+    target: str | os.PathLike[str] | Target = "host",
+    *,
+    cc: str | None = None,
+    op_debug_level: int = 0,
+    progress: Progress = lambda activity, fraction: None,
+    **options: Any,
+) -> Manifest:
+    """Compile straight to a folder. The `options` are those of `compile_program`."""
+    # What can be refused at once is refused before the long work.
+    check_debug_level(op_debug_level)
+    check_destination(folder)
+    target = load_target(target)
+    toolchain = find_toolchain(target.cpu.isa, cc)
+
+    program = compile_program(model, target, progress=lambda activity: progress(activity, None), **options)
+    progress("build kernels", 0)
+    build_package(
+        program, folder, toolchain, op_debug_level, lambda done, total: progress("build kernels", done / total)
+    )
+    return program.manifest

@@ -1,0 +1,136 @@
+"""Finding a C compiler, and turning text into objects and libraries with it."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..errors import BuildError
+from ..targets.cpu import InstructionSet
+from .cache import cached
+
+EXACT_FLAGS = ("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv")
+"""Generated C means what the IR means only under these."""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+    version: str
+    flags: tuple[str, ...]
+
+    def compile(self, name: str, source: str, headers: Mapping[str, str] | None = None, debug: bool = False) -> bytes:
+        """An object file. `name` is what messages and debuggers call the source."""
+        options = ["-O0", "-g"] if debug else []
+        files = {path: text.encode() for path, text in {name: source, **(headers or {})}.items()}
+        return self._run([*options, "-pipe", "-c", "-x", "c", name], files, f"compile {name}")
+
+    def link(self, objects: Sequence[bytes]) -> bytes:
+        """A shared library."""
+        files = {f"{number}.o": contents for number, contents in enumerate(objects)}
+        return self._run(["-shared", *files, "-lm", "-pthread"], files, "link the kernels")
+
+    def _run(self, arguments: Sequence[str], files: Mapping[str, bytes], task: str) -> bytes:
+        command = [*self.command, *self.flags, *arguments, "-o", "output"]
+
+        def make() -> bytes:
+            try:
+                with tempfile.TemporaryDirectory(prefix="afe-") as name:
+                    folder = Path(name).resolve()
+                    for path, contents in files.items():
+                        (folder / path).write_bytes(contents)
+                    # Debug information must not hold the folder's random name.
+                    done = _capture([*command, f"-fdebug-prefix-map={folder}=."], folder)
+                    if done.returncode == 0:
+                        return (folder / "output").read_bytes()
+            except OSError as error:
+                raise BuildError(f"cannot {task}: {error}") from error
+            messages = "\n".join(done.stdout.splitlines()[:30])
+            raise BuildError(
+                f"the C compiler failed to {task}. Try another with --cc or $CC.\n$ {shlex.join(command)}\n{messages}"
+            )
+
+        return cached([self.version, *command, *files, *files.values()], make)
+
+
+def find_toolchain(isa: InstructionSet, cc: str | None = None) -> Toolchain:
+    """The compiler `cc` if one is given, else the first that can build for the instruction set. $CFLAGS is added."""
+    host = _architecture(platform.machine())
+    wanted = host if isa.architecture == "any" else isa.architecture
+    flags = ("-O2", *EXACT_FLAGS, "-fPIC", *isa.flags, *_split(os.environ.get("CFLAGS", ""), "$CFLAGS"))
+    for command in [_chosen(cc, "--cc")] if cc else _candidates(wanted, wanted != host):
+        version, machine = _identify(command, Path(command[0]).stat().st_mtime_ns)
+        if _architecture(machine.partition("-")[0]) == wanted:
+            return Toolchain(command, version, flags)
+        if "clang" in version:
+            return Toolchain((*command, f"--target={wanted}-linux-gnu"), version, flags)
+    problem = f"{cc} does not build for {wanted}" if cc else f"found no C compiler for {wanted}"
+    packages = "gcc or clang" if wanted == host else f"{wanted}-linux-gnu-gcc"
+    raise BuildError(
+        f"{problem}. Install {packages}, or name a compiler with --cc or $CC, or `pip install ziglang` "
+        "(afe's extra `toolchain`)"
+    )
+
+
+def _candidates(architecture: str, cross: bool) -> Iterator[tuple[str, ...]]:
+    if text := os.environ.get("CC", "").strip():
+        yield _chosen(text, "$CC")
+    for name in [f"{architecture}-linux-gnu-gcc"] if cross else ["cc", "gcc", "clang"]:
+        if path := shutil.which(name):
+            yield (str(Path(path).absolute()),)
+    if (zig := find_spec("ziglang")) and zig.origin:
+        # Without a target, zig would build for every feature of this processor.
+        system = "macos" if sys.platform == "darwin" and not cross else "linux-gnu"
+        target = f"--target={architecture}-{system}"
+        yield (str(Path(zig.origin).with_name("zig")), "cc", target, "-g0", "-fno-sanitize=undefined")
+    if cross and (path := shutil.which("clang")):
+        yield (str(Path(path).absolute()),)
+
+
+def _chosen(text: str, origin: str) -> tuple[str, ...]:
+    words = [text] if shutil.which(text) else _split(text, origin)
+    if not (words and (path := shutil.which(words[0]))):
+        raise BuildError(f"the C compiler {text!r}, named by {origin}, was not found. Install it, or name gcc or clang")
+    return (str(Path(path).absolute()), *words[1:])
+
+
+def _split(text: str, origin: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BuildError(f"cannot read {origin}, {text!r}: {error}") from error
+
+
+@cache
+def _identify(command: tuple[str, ...], _modified: int) -> tuple[str, str]:
+    """A compiler's version, and the machine that it builds for."""
+    try:
+        version, machine = (_capture([*command, option]) for option in ("--version", "-dumpmachine"))
+    except OSError as error:
+        raise BuildError(f"cannot start the C compiler {command[0]}: {error.strerror}") from error
+    if version.returncode or machine.returncode or not machine.stdout.strip():
+        raise BuildError(f"{shlex.join(command)} is not a working C compiler. Name gcc or clang with --cc or $CC")
+    return version.stdout + machine.stdout, machine.stdout.strip().splitlines()[-1]
+
+
+def _capture(command: Sequence[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    )
+
+
+def _architecture(name: str) -> str:
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name.lower(), name)

@@ -1,0 +1,165 @@
+"""A compiled model, ready to run."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError
+from ..targets.backend import Backend
+from .feeds import Feeds, ordered
+from .manifest import Manifest, Tensor
+from .memory import dtype_named
+from .native import NativeCode, available_cpus
+from .package import IR, Package, read_package
+
+if TYPE_CHECKING:
+    from .interpreter import Interpreter
+
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The measured time of one kernel launch, or of one CPU stage."""
+
+    stage: int
+    kernel: str | None
+    """None for a CPU stage."""
+    nodes: tuple[str, ...]
+    seconds: float
+
+
+class Model:
+    """What `afe.compile` and `afe.load` return. It may be used from several threads, and after a fork."""
+
+    def __init__(self, package: Package, threads: int | None = None) -> None:
+        self.threads = thread_count(threads)
+        self.package = package
+        self._code: NativeCode | None = None
+        manifest = package.manifest
+        self._input_types = [(tensor.name, tensor.shape, dtype_named(tensor.dtype)) for tensor in manifest.inputs]
+        # Only a kernel's result that is returned once is sure to share its memory with nothing.
+        fresh = [False] * len(manifest.inputs) + [step.native for step in manifest.steps for _ in step.results]
+        uses = Counter(manifest.output_slots)
+        self._output_slots = [(slot, fresh[slot] and uses[slot] == 1) for slot in manifest.output_slots]
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.package.manifest
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.manifest.inputs
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.manifest.outputs
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([tensor.name for tensor in tensors] for tensors in (self.inputs, self.outputs))
+        return f"<afe.Model {inputs} -> {outputs} for {self.manifest.target}>"
+
+    def run(self, feeds: Feeds) -> list[NDArray[Any]]:
+        """Compute the outputs, in the graph's order. They are new arrays, and the feeds are not changed."""
+        return self._run(self._arguments(feeds))
+
+    def interpret(self, feeds: Feeds) -> list[NDArray[Any]]:
+        """As `run`, but on the interpreter, which works on any processor."""
+        return [np.array(result, order="C") for result in self._interpreter.call("main", self._arguments(feeds))]
+
+    def profile(self, feeds: Feeds, runs: int = 10) -> list[Timing]:
+        """The median time of each kernel launch and CPU stage over some runs, in the order of the stages."""
+        if runs < 1:
+            raise InputError(f"a profile needs at least one run, not {runs}")
+        places = [(call.stage, call.kernel, call.nodes) for call in self.manifest.calls]
+        places += [
+            (stage.stage, None, stage.nodes) for stage in self.manifest.stages if stage.backend == Backend.CPU.value
+        ]
+        seconds = np.zeros((runs, len(places)))
+        self.run(feeds)
+        for row in seconds:
+            self._run(self._arguments(feeds), row)
+        timings = [Timing(*place, median) for place, median in zip(places, np.median(seconds, 0).tolist(), strict=True)]
+        return sorted(timings, key=lambda timing: timing.stage)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the package. An earlier one is replaced in one step; any other folder with files in it is refused."""
+        self.package.save(Path(path))
+
+    @cached_property
+    def _interpreter(self) -> Interpreter:
+        from .interpreter import load_program
+
+        return load_program(self.package.files[IR].tobytes().decode(), self.package.constant)
+
+    def native_code(self) -> NativeCode:
+        """Loaded on first use, so that a model for another processor can still be saved and interpreted."""
+        code = self._code
+        if code is None or code.process != os.getpid():  # threads do not survive a fork
+            code = self._code = NativeCode(self.package, self.threads)
+        return code
+
+    def _arguments(self, feeds: Feeds) -> list[NDArray[Any]]:
+        """A quick way for feeds that are just right. `ordered` mends or explains all others."""
+        if type(feeds) is dict and len(feeds) == len(self._input_types):
+            arrays: list[NDArray[Any]] = []
+            for name, shape, dtype in self._input_types:
+                array = feeds.get(name)
+                if not (
+                    type(array) is np.ndarray and array.dtype == dtype and array.shape == shape and array.flags.carray
+                ):
+                    break
+                arrays.append(array)
+            else:
+                return arrays
+        return ordered(self.inputs, feeds)
+
+    def _run(self, slots: list[NDArray[Any]], seconds: NDArray[np.float64] | None = None) -> list[NDArray[Any]]:
+        """`seconds` receives the time of each call, and then of each CPU stage."""
+        manifest, code = self.package.manifest, self.native_code()
+        workspace = code.acquire()
+        workspace.context.seconds = None if seconds is None else seconds.ctypes.data
+        cpu_stage = len(manifest.calls)
+        try:
+            for step in manifest.steps:
+                arguments = [slots[slot] for slot in step.arguments]
+                if step.native:
+                    slots += code.steps[step.function](workspace, arguments)
+                    continue
+                start = time.perf_counter()
+                results = self._interpreter.call(step.function, arguments)
+                slots += [
+                    np.require(result, dtype_named(tensor.dtype), "CA")
+                    for result, tensor in zip(results, step.results, strict=True)
+                ]
+                if seconds is not None:
+                    seconds[cpu_stage] = time.perf_counter() - start
+                cpu_stage += 1
+        finally:
+            code.release(workspace)
+        return [slots[slot] if fresh else slots[slot].copy() for slot, fresh in self._output_slots]
+
+
+def thread_count(threads: object) -> int:
+    if threads is None:
+        return min(available_cpus(), MAX_THREADS)
+    if not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
+        raise InputError(f"the number of threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return int(threads)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Load a package, and check that it is whole and can run here. By default it uses every CPU that it may."""
+    model = Model(read_package(Path(path)), threads)
+    model.native_code()
+    return model

@@ -1,0 +1,137 @@
+"""Calling compiled code: its library, its threads and its working memory."""
+
+import _ctypes
+import ctypes
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError, PackageError
+from ..targets.cpu import INSTRUCTION_SETS
+from ..targets.host import missing_features
+from .manifest import Step
+from .memory import aligned, allocate, dtype_named
+from .package import LIBRARY, WEIGHTS, Package
+
+
+def available_cpus() -> int:
+    """The CPUs that this process may use, within a container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(count, math.ceil(quota / period))
+    return count
+
+
+def check_processor(instruction_set: str) -> None:
+    """Refuse code that would stop this process with an illegal instruction."""
+    isa = INSTRUCTION_SETS.get(instruction_set)
+    if missing := missing_features(isa) if isa else [instruction_set]:
+        raise PackageError(
+            f"this code was built for {instruction_set}, and this processor lacks {', '.join(missing)}. "
+            "Compile it again on this machine with the target 'host', or use the interpreter"
+        )
+
+
+def open_library(contents: bytes) -> ctypes.CDLL:
+    """Load a private copy. The system would take a path that it has seen for the library that was there before."""
+    try:
+        with tempfile.NamedTemporaryFile(prefix=f"afe-{os.urandom(8).hex()}-", suffix=".so") as file:
+            file.write(contents)
+            file.flush()
+            library = ctypes.CDLL(file.name)
+    except OSError as error:
+        raise PackageError(
+            f"cannot load the compiled code: {error}. It must be built for this system, "
+            "and $TMPDIR must be a folder from which programs may run"
+        ) from error
+    return library
+
+
+def close_library(library: ctypes.CDLL) -> None:
+    _ctypes.dlclose(library._handle)
+
+
+class _Context(ctypes.Structure):
+    """`afe_context` of afe_runtime.h."""
+
+    _fields_ = (
+        ("weights", ctypes.c_void_p),
+        ("arena", ctypes.c_void_p),
+        ("scratch", ctypes.c_void_p),
+        ("scratch_bytes", ctypes.c_size_t),
+        ("pool", ctypes.c_void_p),
+        ("seconds", ctypes.c_void_p),
+        ("failed_call", ctypes.c_int32),
+    )
+
+
+class Workspace:
+    """The memory of one run at a time."""
+
+    def __init__(self, package: Package, threads: int, pool: int | None) -> None:
+        scratch_bytes = aligned(package.manifest.scratch_bytes)
+        self.arena = allocate(package.manifest.arena_bytes)
+        self.scratch = allocate(scratch_bytes * threads)
+        memory = (package.files[WEIGHTS], self.arena, self.scratch)
+        self.context = _Context(*(block.ctypes.data for block in memory), scratch_bytes, pool)
+        self.address = ctypes.addressof(self.context)
+
+
+NativeStep = Callable[[Workspace, Sequence[NDArray[Any]]], list[NDArray[Any]]]
+
+
+class NativeCode:
+    """A package's library, with one thread pool. Runs that overlap share the pool, but each has its own workspace."""
+
+    def __init__(self, package: Package, threads: int) -> None:
+        check_processor(package.manifest.instruction_set)
+        self._package, self._threads = package, threads
+        self._library = library = open_library(package.files[LIBRARY].tobytes())
+        library.afe_pool_bytes.restype = ctypes.c_size_t
+        library.afe_pool_start.restype = ctypes.c_void_p
+        memory = allocate(library.afe_pool_bytes(threads))
+        self._pool = library.afe_pool_start(ctypes.c_void_p(memory.ctypes.data), threads)
+        # Not at exit, when a daemon thread may still be in a kernel.
+        weakref.finalize(self, _close, library, self._pool, memory).atexit = False
+        self.process = os.getpid()
+        self.steps = {step.function: self._bind(step) for step in package.manifest.steps if step.native}
+        self._idle: list[Workspace] = []
+
+    def acquire(self) -> Workspace:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Workspace(self._package, self._threads, self._pool)
+
+    def release(self, workspace: Workspace) -> None:
+        self._idle.append(workspace)
+
+    def _bind(self, step: Step) -> NativeStep:
+        entry = self._library[step.function]
+        entry.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
+        pointers = ctypes.c_void_p * (len(step.arguments) + len(step.results))
+        types = [(tensor.shape, dtype_named(tensor.dtype)) for tensor in step.results]
+        calls = self._package.manifest.calls
+
+        def run(workspace: Workspace, arguments: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+            results = [np.empty(shape, dtype) for shape, dtype in types]
+            if entry(workspace.address, pointers(*[array.ctypes.data for array in (*arguments, *results)])):
+                nodes = ", ".join(map(repr, calls[workspace.context.failed_call].nodes))
+                raise InputError(f"an index is out of range in node {nodes}. Check the inputs that it is computed from")
+            return results
+
+        return run
+
+
+def _close(library: ctypes.CDLL, pool: int | None, _pool_memory: object) -> None:
+    library.afe_pool_stop(ctypes.c_void_p(pool))
+    close_library(library)

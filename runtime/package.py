@@ -1,0 +1,150 @@
+"""Reading and writing packages. docs/packages.md describes the format."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import PackageError
+from .folders import MANIFEST, replacing
+from .manifest import Manifest, Weight
+from .memory import allocate, dtype_named
+
+FORMAT = 1
+IR = "model.mlir"
+LIBRARY = "model.so"
+WEIGHTS = "weights.bin"
+
+Contents = Iterable[bytes | NDArray[np.uint8]]
+"""A file in pieces, so that a large one need never be whole in memory."""
+
+
+@dataclass(frozen=True)
+class Package:
+    """A package, checked and wholly in memory, so that nothing done to its folder can disturb it."""
+
+    manifest: Manifest
+    files: Mapping[str, NDArray[np.uint8]]
+
+    @cached_property
+    def _weights(self) -> dict[str, Weight]:
+        return {weight.digest: weight for weight in self.manifest.weights}
+
+    def constant(self, digest: str) -> NDArray[Any]:
+        """A weight in its own shape, whatever its layout."""
+        weight, memory = self._weights[digest], self.files[WEIGHTS]
+        elements = np.frombuffer(memory, dtype_named(weight.dtype), weight.layout.span, weight.offset)
+        elements.flags.writeable = False
+        return weight.layout.read(elements, weight.shape)
+
+    def save(self, folder: Path) -> None:
+        write_folder(folder, self.manifest, {name: [contents] for name, contents in self.files.items()})
+
+
+def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, Contents]) -> None:
+    """Write the files and a manifest that vouches for them: all of them, or none."""
+    with replacing(folder) as staging:
+        records = {name: _write_file(staging / name, files[name]) for name in sorted(files)}
+        document = {"format": FORMAT, **dataclasses.asdict(manifest), "files": records}
+        (staging / MANIFEST).write_text(_format_manifest({**document, "sha256": _digest_of(document)}))
+
+
+def _write_file(path: Path, contents: Contents) -> dict[str, int | str]:
+    digest = hashlib.sha256()
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as file:
+        for piece in map(memoryview, contents):
+            digest.update(piece)
+            file.write(piece)
+        return {"bytes": file.tell(), "sha256": digest.hexdigest()}
+
+
+def _digest_of(document: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _format_manifest(document: Mapping[str, Any]) -> str:
+    """JSON with a line for each tensor, stage, weight or file."""
+
+    def format_value(value: Any) -> str:
+        if value and type(value) is tuple:
+            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        if value and type(value) is dict:
+            return "{\n" + ",\n".join(f"    {json.dumps(key)}: {json.dumps(value[key])}" for key in value) + "\n  }"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f'  "{key}": {format_value(value)}' for key, value in document.items()) + "\n}\n"
+
+
+def read_package(folder: Path) -> Package:
+    document = _read_manifest(folder)
+    if IR not in document["files"]:
+        raise PackageError(f"{folder} holds C sources. Build them with `make`, or compile again without `--emit c`")
+    files = {name: _read_file(folder, name, record) for name, record in document["files"].items()}
+    return Package(_decode(Manifest, document), files)
+
+
+def _damaged(folder: Path, reason: str) -> PackageError:
+    return PackageError(f"the package {folder} is damaged: {reason}. Copy it afresh, or compile the model again")
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        document = json.loads((folder / MANIFEST).read_bytes())
+        version = document["format"]
+    except (FileNotFoundError, NotADirectoryError):
+        reason = f"it is not a folder with a {MANIFEST}" if folder.exists() else "it does not exist"
+        raise PackageError(f"{folder} is not an afe package: {reason}. `afe compile` makes one from a model") from None
+    except OSError as error:
+        raise PackageError(f"cannot read {folder / MANIFEST}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise _damaged(folder, f"{MANIFEST} is cut short, or was not written by afe") from None
+    if isinstance(version, int) and version > FORMAT:
+        raise PackageError(
+            f"the package {folder} has format {version}, which is newer than this afe reads ({FORMAT}). "
+            "Upgrade afe, or compile the model again"
+        )
+    if document.pop("sha256", None) != _digest_of(document):
+        raise _damaged(folder, f"{MANIFEST} was altered")
+    return document
+
+
+def _read_file(folder: Path, name: str, record: Mapping[str, Any]) -> NDArray[np.uint8]:
+    if not (path := folder / name).is_file() or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise _damaged(folder, f"{name} is missing")
+    if (size := path.stat().st_size) != record["bytes"]:
+        raise _damaged(folder, f"{name} has {size:,} bytes instead of {record['bytes']:,}")
+    contents = allocate(size) if name == WEIGHTS else np.empty(size, np.uint8)
+    try:
+        with path.open("rb") as file:
+            file.readinto(contents.data)
+    except OSError as error:
+        raise PackageError(f"cannot read {path}: {error.strerror}") from error
+    if hashlib.sha256(contents.data).hexdigest() != record["sha256"]:
+        raise _damaged(folder, f"{name} was altered")
+    return contents
+
+
+_field_types = cache(get_type_hints)
+
+
+def _decode(kind: Any, value: Any) -> Any:
+    """Undo `dataclasses.asdict` and JSON. Unknown fields are ignored, so that a format can gain some."""
+    if value is None or kind in (int, str):
+        return value
+    if get_origin(kind) is UnionType:
+        return _decode(next(option for option in get_args(kind) if option is not NoneType), value)
+    if get_origin(kind) is tuple:
+        kinds = get_args(kind)
+        return tuple(_decode(kinds[0 if kinds[-1] is ... else position], item) for position, item in enumerate(value))
+    if hasattr(kind, "__dataclass_fields__"):
+        return kind(**{name: _decode(of, value[name]) for name, of in _field_types(kind).items() if name in value})
+    return value

@@ -1,0 +1,79 @@
+"""Compile a model into a package."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...targets.backend import Backend
+from ..display import counted, duration, printable, progress_bar, some_names
+from ..options import add_compile_options, add_json_option, compile_options
+
+if TYPE_CHECKING:
+    from ...runtime.manifest import Manifest
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx or .mlir file")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the package's folder")
+    add_json_option(parser)
+    add_compile_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    start = time.perf_counter()
+    with progress_bar() as progress:
+        from ...api.compile import compile_package
+
+        manifest = compile_package(args.model, args.output, progress=progress, **compile_options(args))
+    seconds = time.perf_counter() - start
+    for notice in manifest.notices:
+        print(f"afe: note: {printable(notice)}", file=sys.stderr)
+    if args.json:
+        facts = {key: value for key, value in asdict(manifest).items() if key in _REPORTED}
+        extra = {"kernels": _kernel_count(manifest), "fallback_nodes": _fallback_nodes(manifest), "seconds": seconds}
+        print(json.dumps({"package": str(args.output), **facts, **extra}, indent=2))
+    else:
+        print(f"Wrote {args.output} for {manifest.target} ({manifest.instruction_set}) in {duration(seconds)}")
+        print(_summary(manifest))
+
+
+_REPORTED = (
+    "target",
+    "instruction_set",
+    "inputs",
+    "outputs",
+    "stages",
+    "weight_bytes",
+    "arena_bytes",
+    "scratch_bytes",
+    "notices",
+)
+
+
+def _kernel_count(manifest: Manifest) -> int:
+    return len({call.kernel for call in manifest.calls})
+
+
+def _fallback_nodes(manifest: Manifest) -> list[str]:
+    return [node for stage in manifest.stages if stage.backend == Backend.CPU.value for node in stage.nodes]
+
+
+def _summary(manifest: Manifest) -> str:
+    backends = Counter(Backend(stage.backend).name for stage in manifest.stages)
+    stages = ", ".join(f"{count} {name}" for name, count in backends.items()) or "none"
+    nodes = _fallback_nodes(manifest)
+    fallbacks = f"{counted(len(nodes), 'node')} on the interpreter: {some_names(nodes)}" if nodes else "none"
+    calls = f"{counted(len(manifest.calls), 'call')} to {counted(_kernel_count(manifest), 'kernel')}"
+    return (
+        f"  stages     {stages}; {calls}\n"
+        f"  fallbacks  {fallbacks}\n"
+        f"  bytes      {manifest.weight_bytes:,} of weights, {manifest.arena_bytes:,} of arena, "
+        f"{manifest.scratch_bytes:,} of scratch a thread"
+    )

@@ -1,0 +1,74 @@
+"""Run a package on input files."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..display import duration, printable, some_names
+from ..options import add_input_options, add_json_option, add_threads_option, input_feeds
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from ...runtime.model import Timing
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("package", type=Path, metavar="DIR", help="a folder that `afe compile` wrote")
+    add_input_options(parser)
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the outputs by name, as an .npz")
+    add_threads_option(parser)
+    way = parser.add_mutually_exclusive_group()
+    way.add_argument("--profile", action="store_true", help="measure the time of each kernel, by node name")
+    way.add_argument("--interpret", action="store_true", help="use the interpreter instead of the kernels")
+    add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ...api.arrays import write_arrays
+    from ...runtime.model import Model
+    from ...runtime.package import read_package
+
+    model = Model(read_package(args.package), args.threads)
+    feeds = input_feeds(args, model.inputs)
+    results = model.interpret(feeds) if args.interpret else model.run(feeds)
+    arrays = {tensor.name: array for tensor, array in zip(model.outputs, results, strict=True)}
+    if args.output:
+        write_arrays(args.output, arrays)
+    outputs = [_describe(name, array) for name, array in arrays.items()]
+    timings = model.profile(feeds) if args.profile else []
+
+    if args.json:
+        profile = {"profile": [asdict(timing) for timing in timings]} if args.profile else {}
+        print(json.dumps({"outputs": outputs, **profile}, indent=2))
+        return
+    for output in outputs:
+        figures = "".join(f"  {key} {output[key]:.7g}" for key in ("min", "max", "argmax") if key in output)
+        print(f"{printable(output['name'])}: {output['dtype']} {output['shape']}{figures}")
+    if timings:
+        _print_profile(timings)
+
+
+def _describe(name: str, array: NDArray[Any]) -> dict[str, Any]:
+    facts: dict[str, Any] = {"name": name, "dtype": array.dtype.name, "shape": list(array.shape)}
+    if array.size and array.dtype.kind in "fiu":
+        figures = {"min": array.min().item(), "max": array.max().item(), "argmax": array.argmax().item()}
+        facts |= {key: value for key, value in figures.items() if math.isfinite(value)}  # JSON has no others
+    return facts
+
+
+def _print_profile(timings: Sequence[Timing]) -> None:
+    total = sum(timing.seconds for timing in timings)
+    kernels = [timing.kernel or "(interpreter)" for timing in timings]
+    width = max(map(len, ["kernel", *kernels]))
+    print(f"\n{'time':>10}  {'share':>6}  stage  {'kernel':{width}}  nodes")
+    for timing, kernel in zip(timings, kernels, strict=True):
+        share, nodes = timing.seconds / total if total else 0, some_names(timing.nodes)
+        print(f"{duration(timing.seconds):>10}  {share:6.1%}  {timing.stage:5}  {kernel:{width}}  {nodes}")
+    print(f"{duration(total):>10}  in all")

@@ -1,0 +1,113 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..api.arrays import Arrays, Pixels
+    from ..runtime.manifest import Tensor
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, shape = text.rpartition("=")
+    sizes = re.split(r"[x,]", bare.rstrip(",")) if (bare := shape.strip("[]() ").lower()) else []
+    if not name or not all(size.strip().isdecimal() for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected an input's name and sizes, like x=1x3x224x224, not {text!r}")
+    return name, tuple(map(int, sizes))
+
+
+def named_size(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a dimension's name and size, like sequence=128, not {text!r}")
+    return name, int(size)
+
+
+def numbers(text: str) -> tuple[float, ...]:
+    return tuple(map(float, text.split(",")))
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def add_compile_options(parser: argparse.ArgumentParser) -> None:
+    """Declare the options that `compile_options` reads."""
+    add = parser.add_argument_group("compilation").add_argument
+    add("--target", default="host", help="a name from `afe targets`, or a YAML file (default: host)")
+    add("--shape", type=named_shape, action="append", metavar="NAME=1x3x224x224", help="fix an input's shape")
+    add("--dim", type=named_size, action="append", metavar="NAME=N", help="fix a named dimension in every input")
+    add("--batch-size", type=positive, metavar="N", help="the first dimension of the inputs")
+    add("--outputs", action="append", metavar="NAME,...", help="compute these tensors instead of the model's outputs")
+    add("--calibrate", type=Path, metavar="PATH", help="quantize to int8, with ranges from these sample inputs")
+    add("--strict", action="store_true", help="fail if an operator would fall back to the interpreter")
+    add("--cc", metavar="COMMAND", help="the C compiler (default: $CC, then cc)")
+    add(
+        "--op-debug-level",
+        type=int,
+        choices=(0, 1, 2),
+        default=0,
+        help="1 keeps each kernel's C and a map from its lines to nodes; 2 also builds with -O0 -g",
+    )
+
+
+def compile_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of `afe.compile`."""
+    return {
+        "target": args.target,
+        "shapes": args.shape and dict(args.shape),
+        "dims": args.dim and dict(args.dim),
+        "batch_size": args.batch_size,
+        "outputs": args.outputs and [name for names in args.outputs for name in names.split(",")],
+        "calibration": args.calibrate,
+        "strict": args.strict,
+        "cc": args.cc,
+        "op_debug_level": args.op_debug_level,
+    }
+
+
+def add_input_options(parser: argparse.ArgumentParser) -> None:
+    """Declare the options that `input_feeds` reads."""
+    parser.add_argument(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="an .npy, .npz, ONNX .pb or image file; once for each input",
+    )
+    add_pixel_options(parser)
+
+
+def add_pixel_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("images", "A float input gets (pixel - mean) / std.").add_argument
+    add("--mean", type=numbers, default=(0.0,), metavar="M[,M,M]", help="default: 0")
+    add("--std", type=numbers, default=(255.0,), metavar="S[,S,S]", help="default: 255")
+    add("--bgr", action="store_true", help="put blue first")
+
+
+def pixel_options(args: argparse.Namespace) -> Pixels:
+    from ..api.arrays import Pixels
+
+    return Pixels(args.mean, args.std, args.bgr)
+
+
+def input_feeds(args: argparse.Namespace, inputs: Sequence[Tensor]) -> Arrays:
+    from ..api.arrays import read_feeds
+
+    return read_feeds(inputs, args.input, pixel_options(args))
+
+
+def add_threads_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=positive, metavar="N", help="default: every CPU that this process may use")
