@@ -23,7 +23,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Quotient:
-    """Rounds down."""
+    """Rounds down. `inner` is never negative, so C's division means the same."""
 
     inner: Index
     by: int
@@ -31,7 +31,7 @@ class Quotient:
 
 @dataclass(frozen=True)
 class Remainder:
-    """Never negative."""
+    """`inner` is never negative."""
 
     inner: Index
     by: int
@@ -139,7 +139,8 @@ class Index:
             case [(Remainder(inner, modulus), 1)] if not rest.constant and modulus % by == 0:
                 return whole + (inner // by) % (modulus // by)
             case _:
-                return whole + Index(((Quotient(rest, by), 1),))
+                lift = rest.low // by
+                return whole + Index(((Quotient(rest - lift * by, by), 1),), lift)
 
     def __mod__(self, by: int) -> Index:
         _, rest = self._split(by)
@@ -152,7 +153,7 @@ class Index:
             case [(Remainder(inner, modulus), 1)] if modulus % by == 0:
                 return (inner + rest.constant) % by
             case _:
-                return Index(((Remainder(rest, by), 1),))
+                return Index(((Remainder(rest - rest.low // by * by, by), 1),))
 
     def at_most(self, limit: int) -> Index:
         if self.high <= limit:

@@ -1,8 +1,8 @@
 """A mapping: the loops that walk an iteration space, as data.
 
 Loops run from the outside in. Each walks the tile of the enclosing loop of its dimension (or the whole dimension)
-in steps of `tile`, so the innermost loop of a dimension has tile 1. Tiles are multiples of one another, but need
-not divide the dimension: the last tile is cut short.
+in steps of `tile`, so the innermost loop of a dimension has tile 1. A tile need not divide what it walks: the
+last one is cut short, or, around a register tile, the shortfall is shared out (49 by 6 is 4 x 6 + 5 x 5).
 """
 
 from collections.abc import Mapping as Dictionary
@@ -80,11 +80,8 @@ class Mapping:
     def _check_cover(self, sizes: Dictionary[str, int], reduced: frozenset[str]) -> None:
         tiles: dict[Axis, int] = {}
         for loop in self.loops:
-            outer = tiles.get(loop.axis)
             if loop.tile < 1:
                 raise MappingError(f"loop {loop.name} has tile {loop.tile}; a tile must be 1 or more")
-            if outer is not None and outer % loop.tile:
-                raise MappingError(f"tile {outer} of {loop.name} must be a multiple of the tile {loop.tile} inside it")
             tiles[loop.axis] = loop.tile
         walked = [dimension for axis in tiles for dimension in axis]
         for dimension in walked:

@@ -1,1 +1,36 @@
-"""The graph dialect."""
+"""The graph dialect: a small set of primitives on whole tensors.
+
+A primitive is one class, with its syntax, shape rule, numpy meaning and iteration space.
+"""
+
+from xdsl.ir import Dialect
+
+from ..numbers import BlobAttr, IntAttr, IntsAttr, NumberAttr, WordAttr
+from .builder import GraphBuilder
+from .composite import CompositeOp, DequantizeOp, QuantizeOp, SoftmaxOp
+from .elementwise import ELEMENTWISE_OPS, BitcastOp, CastOp, ElementwiseOp
+from .movement import BroadcastOp, ConcatOp, GatherOp, PadOp, ReshapeOp, SliceOp, TransposeOp, ViewOp
+from .primitive import Computation, ConstantOp, Primitive, constant_value, splat_value
+from .reduction import ContractionOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ReducingOp, Window
+from .stage import CpuStageOp, StageOp, YieldOp, yielded
+
+__all__ = [
+    "ELEMENTWISE_OPS", "BitcastOp", "BroadcastOp", "CastOp", "CompositeOp", "Computation", "ConcatOp", "ConstantOp",
+    "ContractionOp", "ConvOp", "CpuStageOp", "DequantizeOp", "ElementwiseOp", "GatherOp", "Graph", "GraphBuilder",
+    "MatmulOp", "PadOp", "PoolOp", "Primitive", "QuantizeOp", "ReduceOp", "ReducingOp", "ReshapeOp", "SliceOp",
+    "SoftmaxOp", "StageOp", "TransposeOp", "ViewOp", "Window", "YieldOp", "constant_value", "splat_value", "yielded",
+]  # fmt: skip
+
+Graph = Dialect(
+    "graph",
+    [
+        ConstantOp,
+        *ELEMENTWISE_OPS.values(),
+        *(CastOp, BitcastOp),
+        *(ReshapeOp, TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp),
+        *(MatmulOp, ConvOp, ReduceOp, PoolOp),
+        *(SoftmaxOp, QuantizeOp, DequantizeOp),
+        *(CpuStageOp, YieldOp),
+    ],
+    [BlobAttr, IntAttr, IntsAttr, NumberAttr, WordAttr],
+)

@@ -1,0 +1,95 @@
+"""Building `graph` ops conveniently."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+from xdsl.builder import Builder
+from xdsl.dialects.builtin import LocationAttr, UnknownLoc
+from xdsl.ir import Operation, SSAValue
+
+from ..tensors import Array, dtype_of, shape_of, size_of
+from .elementwise import ELEMENTWISE_OPS, CastOp
+from .movement import BroadcastOp, ConcatOp, GatherOp, PadOp, ReshapeOp, SliceOp, TransposeOp
+from .primitive import Computation, ConstantOp, Primitive, constant_value
+from .reduction import ConvOp, MatmulOp, ReduceOp
+
+FOLDED_ELEMENTS = 1 << 16
+"""Folding may grow the constants by this much, so that a broadcast of one number stays one number."""
+
+
+def folded(op: Primitive) -> Array | None:
+    """The op's result, if it is known at compile time and worth storing."""
+    if not size_of(op.result):
+        return np.zeros(op.shape, dtype_of(op.result))
+    arrays = [array for value in op.inputs if (array := constant_value(value)) is not None]
+    if len(arrays) < len(op.inputs) or size_of(op.result) > sum(array.size for array in arrays) + FOLDED_ELEMENTS:
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(op.evaluate(*arrays))
+
+
+class GraphBuilder:
+    """Inserts ops with one location. Computations on constants fold at once, and ops that do nothing are left out."""
+
+    def __init__(self, builder: Builder, location: LocationAttr | None = None):
+        self.builder = builder
+        self.location = location or UnknownLoc()
+
+    def insert(self, op: Operation) -> Sequence[SSAValue]:
+        op.location = self.location
+        return self.builder.insert(op).results
+
+    def add(self, op: Primitive) -> SSAValue:
+        op.location = self.location
+        if isinstance(op, Computation) and (array := folded(op)) is not None:
+            op.drop_all_references()
+            return self.constant(array)
+        return self.insert(op)[0]
+
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> SSAValue:
+        """The caller must not change the array afterwards."""
+        return self.insert(ConstantOp(np.asarray(value, dtype)))[0]
+
+    def apply(self, function: str, *operands: SSAValue | Array | float) -> SSAValue:
+        """An elementwise function. Numbers and arrays take the type of the last value among the operands."""
+        dtype = next(dtype_of(operand) for operand in reversed(operands) if isinstance(operand, SSAValue))
+        values = [operand if isinstance(operand, SSAValue) else self.constant(operand, dtype) for operand in operands]
+        return self.add(ELEMENTWISE_OPS[function](values))
+
+    def cast(self, x: SSAValue, dtype: DTypeLike) -> SSAValue:
+        return x if dtype_of(x) == dtype else self.add(CastOp(x, dtype))
+
+    def reshape(self, x: SSAValue, shape: Sequence[int]) -> SSAValue:
+        return x if shape_of(x) == tuple(shape) else self.add(ReshapeOp(x, shape))
+
+    def transpose(self, x: SSAValue, axes: Sequence[int]) -> SSAValue:
+        return x if list(axes) == list(range(len(shape_of(x)))) else self.add(TransposeOp(x, axes))
+
+    def broadcast(self, x: SSAValue, shape: Sequence[int]) -> SSAValue:
+        return x if shape_of(x) == tuple(shape) else self.add(BroadcastOp(x, shape))
+
+    def slice(self, x: SSAValue, ranges: Sequence[range]) -> SSAValue:
+        return x if list(ranges) == [range(size) for size in shape_of(x)] else self.add(SliceOp(x, ranges))
+
+    def slice_axis(self, x: SSAValue, axis: int, picked: range) -> SSAValue:
+        return self.slice(x, [picked if other == axis else range(size) for other, size in enumerate(shape_of(x))])
+
+    def pad(self, x: SSAValue, before: Sequence[int], after: Sequence[int], fill: Any = 0) -> SSAValue:
+        return self.add(PadOp(x, before, after, fill)) if any(before) or any(after) else x
+
+    def concat(self, parts: Sequence[SSAValue], axis: int) -> SSAValue:
+        return parts[0] if len(parts) == 1 else self.add(ConcatOp(parts, axis))
+
+    def gather(self, data: SSAValue, indices: SSAValue, axis: int) -> SSAValue:
+        return self.add(GatherOp(data, indices, axis))
+
+    def reduce(self, x: SSAValue, by: str, axes: Sequence[int]) -> SSAValue:
+        return self.add(ReduceOp(x, by, axes)) if axes else x
+
+    def matmul(self, left: SSAValue, right: SSAValue) -> SSAValue:
+        return self.add(MatmulOp(left, right))
+
+    def conv(self, x: SSAValue, weights: SSAValue, **settings: Any) -> SSAValue:
+        return self.add(ConvOp(x, weights, **settings))

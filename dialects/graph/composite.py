@@ -1,0 +1,116 @@
+"""Ops that stay whole while quantization and partitioning need to recognise them, and are then decomposed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.dialects.builtin import TensorType
+from xdsl.ir import SSAValue
+from xdsl.irdl import irdl_op_definition, prop_def
+
+from ..numbers import IntAttr
+from ..tensors import Array, dtype_of, require, shape_of, tensor_type
+from .builder import GraphBuilder
+from .primitive import Primitive, broadcast_shapes, splat_value
+
+
+class CompositeOp(Primitive, ABC):
+    """Never folded, so that quantized weights stay quantized until it is decomposed."""
+
+    @abstractmethod
+    def decompose(self, build: GraphBuilder) -> SSAValue:
+        """The same result from simpler ops."""
+
+
+@irdl_op_definition
+class SoftmaxOp(CompositeOp):
+    name = "graph.softmax"
+    axis = prop_def(IntAttr)
+
+    def __init__(self, input: SSAValue, axis: int):
+        super().__init__([input], axis=IntAttr(int(axis)))
+
+    def infer(self) -> TensorType:
+        require(len(self.inputs) == 1 and dtype_of(self.inputs[0]).kind == "f", "softmax takes one float operand")
+        require(0 <= self.axis.data < len(shape_of(self.inputs[0])), f"there is no axis {self.axis.data}")
+        return tensor_type(shape_of(self.inputs[0]), dtype_of(self.inputs[0]))
+
+    def evaluate(self, *arrays: Array) -> Array:
+        x = arrays[0].astype(np.promote_types(arrays[0].dtype, np.float32))
+        powers = np.exp(x - x.max(self.axis.data, keepdims=True, initial=-np.inf))
+        return (powers / powers.sum(self.axis.data, keepdims=True)).astype(arrays[0].dtype)
+
+    def decompose(self, build: GraphBuilder) -> SSAValue:
+        dtype, axes = dtype_of(self.result), [self.axis.data]
+        x = build.cast(self.inputs[0], np.promote_types(dtype, np.float32))
+        powers = build.apply("exp", build.apply("sub", x, build.reduce(x, "max", axes)))
+        return build.cast(build.apply("mul", powers, build.apply("div", 1, build.reduce(powers, "add", axes))), dtype)
+
+
+class ScalingOp(CompositeOp, ABC):
+    """Takes a tensor, a scale and a zero point, which both broadcast to its shape: real = (q - zero) * scale."""
+
+    def __init__(self, input: SSAValue, scale: SSAValue, zero: SSAValue):
+        super().__init__([input, scale, zero])
+
+    def _checked_shape(self) -> Sequence[int]:
+        require(len(self.inputs) == 3, f"{self.name} takes a tensor, a scale and a zero point")
+        require(dtype_of(self.inputs[1]).kind == "f", "the scale must be a float")
+        require(dtype_of(self.inputs[2]).kind in "iu", "the zero point must be an integer")
+        shape = shape_of(self.inputs[0])
+        require(broadcast_shapes(*map(shape_of, self.inputs)) == shape, f"scale and zero point must fit {shape}")
+        return shape
+
+
+@irdl_op_definition
+class QuantizeOp(ScalingOp):
+    """Divide by the scale, clamp, round half to even, add the zero point. NaN becomes the lowest value."""
+
+    name = "graph.quantize"
+
+    def infer(self) -> TensorType:
+        shape = self._checked_shape()
+        input, scale, zero = map(dtype_of, self.inputs)
+        require(input == scale, f"the input is {input}, but the scale is {scale}")
+        require(zero.itemsize <= 2, f"cannot quantize to {zero}")
+        return tensor_type(shape, zero)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        x, scale, zero = arrays
+        limits, offset = np.iinfo(zero.dtype), zero.astype(np.float32)
+        ratio = (x / scale).astype(np.promote_types(x.dtype, np.float32))
+        return (np.rint(np.fmin(np.fmax(ratio, limits.min - offset), limits.max - offset)) + offset).astype(zero.dtype)
+
+    def decompose(self, build: GraphBuilder) -> SSAValue:
+        x, scale, zero = self.inputs
+        limits, wide = np.iinfo(dtype_of(zero)), np.promote_types(dtype_of(x), np.float32)
+        offset = build.cast(zero, wide)
+        ratio = build.cast(build.apply("div", x, scale), wide)
+        ratio = build.apply("larger", ratio, build.apply("sub", limits.min, offset))
+        ratio = build.apply("smaller", ratio, build.apply("sub", limits.max, offset))
+        steps = build.cast(build.apply("round", ratio), np.int32)
+        return build.cast(build.apply("add", steps, build.cast(zero, np.int32)), dtype_of(zero))
+
+
+@irdl_op_definition
+class DequantizeOp(ScalingOp):
+    name = "graph.dequantize"
+
+    def infer(self) -> TensorType:
+        shape = self._checked_shape()
+        input, scale, zero = map(dtype_of, self.inputs)
+        require(input == zero, f"the input is {input}, but the zero point is {zero}")
+        return tensor_type(shape, scale)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        x, scale, zero = arrays
+        wide = np.promote_types(scale.dtype, np.float32)
+        return ((x.astype(np.int32) - zero.astype(np.int32)).astype(wide) * scale.astype(wide)).astype(scale.dtype)
+
+    def decompose(self, build: GraphBuilder) -> SSAValue:
+        x, scale, zero = self.inputs
+        wide = np.promote_types(dtype_of(scale), np.float32)
+        steps = build.cast(x, np.int32)
+        if splat_value(zero) != 0:
+            steps = build.apply("sub", steps, build.cast(zero, np.int32))
+        return build.cast(build.apply("mul", build.cast(steps, wide), build.cast(scale, wide)), dtype_of(scale))

@@ -1,0 +1,77 @@
+"""Elementwise ops: one for each row of the table of functions, and the conversions."""
+
+from abc import ABC
+from collections.abc import Sequence
+from typing import ClassVar
+
+from numpy.typing import DTypeLike
+from xdsl.dialects.builtin import TensorType
+from xdsl.ir import SSAValue
+from xdsl.irdl import irdl_op_definition
+
+from ...mapping.index import Index
+from ...mapping.space import Apply, Formula, Reader
+from ..functions import FUNCTIONS, evaluate
+from ..tensors import Array, dtype_of, require, shape_of, tensor_type
+from .primitive import Computation, broadcast_indices, broadcast_shapes
+
+
+class ElementwiseOp(Computation, ABC):
+    """Operands broadcast as in numpy, but must agree in element type.
+
+    %y = graph.add %x, %bias : tensor<1x8xf32>
+    """
+
+    FUNCTION: ClassVar[str]
+
+    def infer(self) -> TensorType:
+        dtype = FUNCTIONS[self.FUNCTION].result_dtype([dtype_of(value) for value in self.inputs])
+        return tensor_type(broadcast_shapes(*map(shape_of, self.inputs)), dtype)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return evaluate(self.FUNCTION, dtype_of(self.result), *arrays)
+
+    def element(self, at: Sequence[Index], *operands: Reader) -> Formula:
+        shapes = map(shape_of, self.inputs)
+        arguments = tuple(read(broadcast_indices(at, shape)) for read, shape in zip(operands, shapes, strict=True))
+        return Apply(dtype_of(self.result), self.FUNCTION, arguments)
+
+
+class ConversionOp(ElementwiseOp, ABC):
+    def __init__(self, input: SSAValue, dtype: DTypeLike):
+        super().__init__([input], tensor_type(shape_of(input), dtype))
+
+    def infer(self) -> TensorType:
+        require(len(self.inputs) == 1, f"{self.name} takes one operand")
+        return tensor_type(shape_of(self.inputs[0]), dtype_of(self.result))
+
+
+@irdl_op_definition
+class CastOp(ConversionOp):
+    """Floats truncate to integers, integers wrap, and anything but zero is true."""
+
+    name = "graph.cast"
+    FUNCTION: ClassVar[str] = "cast"
+
+
+@irdl_op_definition
+class BitcastOp(ConversionOp):
+    """The same bits, read as another type."""
+
+    name = "graph.bitcast"
+    FUNCTION: ClassVar[str] = "bitcast"
+
+    def infer(self) -> TensorType:
+        type = super().infer()
+        source, target = dtype_of(self.inputs[0]), dtype_of(type)
+        fits = source.itemsize == target.itemsize and "b" not in (source.kind, target.kind)
+        require(fits, f"cannot bitcast {source} to {target}")
+        return type
+
+
+def _define(function: str) -> type[ElementwiseOp]:
+    members = {"name": f"graph.{function}", "FUNCTION": function, "__annotations__": {"FUNCTION": ClassVar[str]}}
+    return irdl_op_definition(type(f"{function.title().replace('_', '')}Op", (ElementwiseOp,), members))
+
+
+ELEMENTWISE_OPS = {function: _define(function) for function in FUNCTIONS}

@@ -1,0 +1,152 @@
+"""What every `graph` op shares: syntax, verification, and the three things that define it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from xdsl.dialects.builtin import TensorType
+from xdsl.ir import Attribute, OpResult, SSAValue
+from xdsl.irdl import BaseAttr, IRDLOperation, irdl_op_definition, prop_def, result_def, traits_def, var_operand_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import Pure
+
+from ...mapping.index import Index
+from ...mapping.space import Formula, Reader
+from ..interfaces import Executable, Machine
+from ..numbers import Blob, BlobAttr, Setting
+from ..tensors import Array, Shape, is_static, require, same_tensor, shape_of
+
+
+class Primitive(IRDLOperation, Executable, ABC):
+    """A function from tensors of static shape to one tensor. Its properties are `Setting`s.
+
+    %y = graph.transpose %x axes [1, 0] : tensor<3x2xf32>
+    """
+
+    inputs = var_operand_def(TensorType)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+
+    def __init__(self, inputs: Sequence[SSAValue], asked: Attribute | None = None, **settings: Setting):
+        """`asked` is the result type, for ops such as reshape whose operands and settings do not imply it."""
+        super().__init__(operands=[inputs], properties=settings, result_types=[asked or inputs[0].type])
+        self.results = (OpResult(self._checked_type(), self, 0),)
+
+    @abstractmethod
+    def infer(self) -> TensorType:
+        """The shape rule. Raises `VerifyException` if the operands and settings do not fit together."""
+
+    @abstractmethod
+    def evaluate(self, *arrays: Array) -> Array:
+        """The meaning, in numpy."""
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        with np.errstate(all="ignore"):
+            return (np.asarray(self.evaluate(*operands)),)
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.result)
+
+    def _checked_type(self) -> TensorType:
+        require(all(map(is_static, self.inputs)), f"{self.name} needs operands of static shape")
+        return self.infer()
+
+    def verify_(self) -> None:
+        inferred = self._checked_type()
+        require(same_tensor(inferred, self.result), f"the result must be {inferred}, not {self.result.type}")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_list(self.inputs, printer.print_ssa_value)
+        for name in self.get_irdl_definition().properties:
+            if isinstance(setting := self.properties.get(name), Setting):
+                printer.print_string(f" {name} {setting.format_bare()}")
+        printer.print_op_attributes(self.attributes)
+        printer.print_string(" : ")
+        printer.print_attribute(self.result.type)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        inputs = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_operand)
+        settings: dict[str, Attribute] = {}
+        for name, definition in cls.get_irdl_definition().properties.items():
+            kind = definition.constr.attr if isinstance(definition.constr, BaseAttr) else Attribute
+            if issubclass(kind, Setting) and parser.parse_optional_keyword(name):
+                settings[name] = kind(kind.parse_bare(parser))
+        attributes = parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        result = parser.parse_type()
+        return cls.create(operands=inputs, properties=settings, attributes=attributes, result_types=[result])
+
+
+class Computation(Primitive, ABC):
+    """A primitive with an iteration space, which is all that fusion, mapping and lowering read."""
+
+    @abstractmethod
+    def element(self, at: Sequence[Index], *operands: Reader) -> Formula:
+        """The formula for the result's element at some indices."""
+
+    def dimensions(self) -> tuple[str, ...]:
+        """Names for the result's axes, as mappings refer to them."""
+        return tuple(f"d{axis}" for axis in range(len(self.shape)))
+
+
+@irdl_op_definition
+class ConstantOp(IRDLOperation, Executable):
+    """%c = graph.constant [1.0, -inf] : tensor<2xf32>"""
+
+    name = "graph.constant"
+    value = prop_def(BlobAttr)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+
+    def __init__(self, value: Array | Blob, type: Attribute | None = None):
+        blob = value if isinstance(value, Blob) else Blob.of(value)
+        super().__init__(properties={"value": BlobAttr(blob)}, result_types=[type or blob.type])
+
+    @property
+    def blob(self) -> Blob:
+        return self.value.data
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return (self.blob.array,)
+
+    def verify_(self) -> None:
+        require(same_tensor(self.blob.type, self.result), f"the data is {self.blob.type}, not {self.result.type}")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        self.blob.print(printer)
+        printer.print_string(" : ")
+        printer.print_attribute(self.result.type)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls(*Blob.parse(parser))
+
+
+def constant_value(value: SSAValue) -> Array | None:
+    """The array, if the value is a constant whose data is at hand."""
+    op = value.owner
+    return op.blob.array if isinstance(op, ConstantOp) and op.blob.is_bound else None
+
+
+def splat_value(value: SSAValue) -> Any | None:
+    """The scalar, if the value is a constant whose elements are all the same."""
+    return value.owner.blob.splat if isinstance(value.owner, ConstantOp) else None
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    sizes = [set(column) - {1} for column in columns]
+    require(all(len(size) < 2 for size in sizes), f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(max(size, default=1) for size in sizes)
+
+
+def broadcast_indices(at: Sequence[Index], shape: Shape) -> list[Index]:
+    """Where an operand of this shape is read, by numpy's rule."""
+    return [index if size > 1 else Index() for index, size in zip(at[len(at) - len(shape) :], shape, strict=True)]

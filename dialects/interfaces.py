@@ -1,0 +1,37 @@
+"""What ops of several dialects have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from xdsl.ir import Operation, Region, SSAValue
+
+
+class Machine(Protocol):
+    """The interpreter, as the ops see it."""
+
+    def run(self, region: Region, *arguments: Any) -> list[Any]:
+        """Run a region, which may use the values around it, and return what it yields."""
+        ...
+
+    def call(self, function: str, arguments: Sequence[Any]) -> list[Any]: ...
+
+
+class Executable(Operation, ABC):
+    """An op that carries its own meaning."""
+
+    @abstractmethod
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        """One value for each result."""
+
+
+def free_values(ops: Iterable[Operation]) -> list[SSAValue]:
+    """What some ops, and the ops nested in them, use but do not define, in order of first use."""
+    defined: set[SSAValue] = set()
+    used: dict[SSAValue, None] = {}
+    for outer in ops:
+        for op in outer.walk():
+            used.update(dict.fromkeys(op.operands))
+            defined.update(op.results)
+            defined.update(argument for region in op.regions for block in region.blocks for argument in block.args)
+    return [value for value in used if value not in defined]

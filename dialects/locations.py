@@ -1,0 +1,66 @@
+"""Where ops came from: ONNX node names and Python lines."""
+
+import string
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote, unquote
+
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    FileLineColLoc,
+    FusedLoc,
+    IntAttr,
+    LocationAttr,
+    NameLoc,
+    NoneAttr,
+    StringAttr,
+    UnknownLoc,
+)
+from xdsl.ir import Attribute, Operation
+
+_PLAIN = "".join(sorted(set(string.punctuation + " ") - set('%"\\')))
+
+
+def escape(text: str) -> StringAttr:
+    """Any text, as a string that survives printing and parsing, which xDSL promises only for ASCII."""
+    return StringAttr(quote(text, safe=_PLAIN, errors="surrogateescape"))
+
+
+def unescape(attribute: StringAttr) -> str:
+    return unquote(attribute.data, errors="surrogateescape")
+
+
+def node_location(name: str) -> LocationAttr:
+    return NameLoc(escape(name), NoneAttr())
+
+
+def line_location(file: str, line: int) -> LocationAttr:
+    return FileLineColLoc(escape(file), IntAttr(line), IntAttr(0))
+
+
+def _leaves(location: Attribute) -> Iterator[NameLoc | FileLineColLoc]:
+    if isinstance(location, FusedLoc):
+        for part in location.locations:
+            yield from _leaves(part)
+    elif isinstance(location, NameLoc | FileLineColLoc):
+        yield location
+
+
+def fused_location(ops: Iterable[Operation]) -> LocationAttr:
+    """The location of an op that does the work of several."""
+    leaves = list(dict.fromkeys(leaf for op in ops for leaf in _leaves(op.location)))
+    if len(leaves) > 1:
+        return FusedLoc(ArrayAttr(leaves), NoneAttr())
+    return leaves[0] if leaves else UnknownLoc()
+
+
+def origins(op: Operation) -> list[tuple[str, int]]:
+    """(ONNX node name, 0) or (Python file, line) for each source of an op."""
+    return [
+        (unescape(leaf.desc), 0) if isinstance(leaf, NameLoc) else (unescape(leaf.filename), leaf.line.data)
+        for leaf in _leaves(op.location)
+    ]
+
+
+def node_names(op: Operation) -> list[str]:
+    """The sources of an op, as users know them."""
+    return [f"{name}:{line}" if line else name for name, line in origins(op)]

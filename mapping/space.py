@@ -1,0 +1,162 @@
+"""Iteration spaces: what a computation does, free of any loop order.
+
+A space has dimensions, and a formula for one element of the result. The formula's reads are the operands' index
+maps. Mapping, fusion and lowering know nothing else about an operation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .index import Index
+
+DType = np.dtype[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """A scalar value. Formulas compare by identity, and share their common parts."""
+
+    dtype: DType
+
+    @property
+    def parts(self) -> tuple[Formula, ...]:
+        return ()
+
+    def walk(self) -> Iterator[Formula]:
+        """Each distinct node once, a node before its parts."""
+        seen: set[Formula] = set()
+        stack: list[Formula] = [self]
+        while stack:
+            if (node := stack.pop()) not in seen:
+                seen.add(node)
+                yield node
+                stack.extend(reversed(node.parts))
+
+    def cast(self, dtype: DType) -> Formula:
+        return self if dtype == self.dtype else Apply(dtype, "cast", (self,))
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Formula):
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Formula):
+    operand: Hashable
+    indices: tuple[Index, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Formula):
+    """A row of the table of elementwise functions."""
+
+    function: str
+    arguments: tuple[Formula, ...]
+
+    @property
+    def parts(self) -> tuple[Formula, ...]:
+        return self.arguments
+
+
+@dataclass(frozen=True, eq=False)
+class Guard(Formula):
+    """`then` where no condition is negative. Only the chosen side is evaluated."""
+
+    conditions: tuple[Index, ...]
+    then: Formula
+    otherwise: Formula
+
+    @property
+    def parts(self) -> tuple[Formula, ...]:
+        return self.then, self.otherwise
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Formula):
+    """`body`, with an index variable whose value is data. Negative values count from `size`; wild ones fail."""
+
+    variable: str
+    size: int
+    position: Formula
+    body: Formula
+
+    @property
+    def parts(self) -> tuple[Formula, ...]:
+        return self.position, self.body
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Formula):
+    """`body` combined by "add", "mul", "max" or "min" over all values of some dimensions."""
+
+    function: str
+    sizes: dict[str, int]
+    body: Formula
+
+    @property
+    def parts(self) -> tuple[Formula, ...]:
+        return (self.body,)
+
+
+Reader = Callable[[Sequence[Index]], Formula]
+"""An operand, as the formula of its element at some indices."""
+
+
+def guard(conditions: Sequence[Index], then: Callable[[], Formula], otherwise: Callable[[], Formula]) -> Formula:
+    """A `Guard`, without the conditions that the indices' ranges already decide."""
+    if any(condition.high < 0 for condition in conditions):
+        return otherwise()
+    undecided = tuple(condition for condition in conditions if condition.low < 0)
+    value = then()
+    return Guard(value.dtype, undecided, value, otherwise()) if undecided else value
+
+
+def read_padded(read: Reader, at: Sequence[Index], shape: Sequence[int], fill: Literal) -> Formula:
+    """An element of an operand that has the value `fill` outside its shape."""
+    inside = [bound for index, size in zip(at, shape, strict=True) for bound in (index, size - 1 - index)]
+    return guard(inside, lambda: read(at), lambda: fill)
+
+
+def identity(function: str, dtype: DType) -> Any:
+    """What a reduction starts from."""
+    if function in ("add", "mul"):
+        return dtype.type(function == "mul")
+    if dtype.kind == "b":
+        return np.bool_(function == "min")
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(low if function == "max" else high)
+
+
+@dataclass(frozen=True)
+class Space:
+    parallel: dict[str, int]
+    """The result's axes."""
+    body: Formula
+    """Holds at most one `Reduce`; what surrounds it is the epilogue."""
+
+    @cached_property
+    def reduction(self) -> Reduce | None:
+        return next((node for node in self.body.walk() if isinstance(node, Reduce)), None)
+
+    @property
+    def reduced(self) -> dict[str, int]:
+        return {} if self.reduction is None else self.reduction.sizes
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.parallel | self.reduced
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return reads(self.body)
+
+
+def reads(formula: Formula) -> list[Read]:
+    return [node for node in formula.walk() if isinstance(node, Read)]

@@ -1,0 +1,84 @@
+"""Runs a module after any pass, on numpy arrays. The meaning of each op is the op's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import CallOp
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from ..dialects.interfaces import Executable, free_values
+from ..dialects.module import functions
+from ..dialects.tensors import Array
+from ..dialects.text import parse_module
+from ..errors import ModelError
+
+Observer = Callable[[Operation, Sequence[Any]], None]
+"""Sees each op, and its results, as it runs."""
+
+Plan = list[tuple[Operation, list[SSAValue]]]
+"""A block's ops, each with the values that nothing needs after it."""
+
+
+class Interpreter:
+    def __init__(self, module: ModuleOp, observer: Observer | None = None):
+        self.functions = {function.sym_name.data: function for function in functions(module)}
+        self.observer = observer
+        self._plans: dict[Block, Plan] = {}
+
+    def call(self, function: str, arguments: Sequence[Any]) -> list[Any]:
+        return _Frame(self).run(self.functions[function].body, *arguments)
+
+    def plan(self, block: Block) -> Plan:
+        if block not in self._plans:
+            last_user: dict[SSAValue, Operation] = {}
+            for op in block.ops:
+                last_user.update(dict.fromkeys(op.results, op))
+                last_user.update((value, op) for value in free_values([op]) if value in last_user)
+            dying: dict[Operation, list[SSAValue]] = {op: [] for op in block.ops}
+            for value, op in last_user.items():
+                dying[op].append(value)
+            self._plans[block] = list(dying.items())
+        return self._plans[block]
+
+
+class _Frame:
+    """The values of one call, so that calls from several threads do not meet."""
+
+    def __init__(self, interpreter: Interpreter):
+        self.interpreter = interpreter
+        self.values: dict[SSAValue, Any] = {}
+
+    def call(self, function: str, arguments: Sequence[Any]) -> list[Any]:
+        return self.interpreter.call(function, arguments)
+
+    def run(self, region: Region, *arguments: Any) -> list[Any]:
+        values, block = self.values, region.block
+        values.update(zip(block.args, arguments, strict=True))
+        for op, dying in self.interpreter.plan(block):
+            operands = [values[value] for value in op.operands]
+            if isinstance(op, Executable):
+                results = op.execute(self, *operands)
+            elif isinstance(op, CallOp):
+                results = self.call(op.callee.string_value(), operands)
+            elif op is block.last_op:
+                return operands
+            else:
+                raise ModelError(f"the interpreter cannot run {op.name}")
+            values.update(zip(op.results, results, strict=True))
+            if self.interpreter.observer is not None:
+                self.interpreter.observer(op, results)
+            for value in dying:
+                del values[value]
+        return []
+
+
+def interpret(module: ModuleOp, inputs: Sequence[Array], observer: Observer | None = None) -> list[Array]:
+    """The model's outputs, as arrays of their own."""
+    return [np.array(output, order="C") for output in Interpreter(module, observer).call("main", inputs)]
+
+
+def load_program(text: str, constant: Callable[[str], Array]) -> Interpreter:
+    """The IR of a package, whose large constants `constant` gives by digest."""
+    return Interpreter(parse_module(text, "the package's IR", constant))
