@@ -8,17 +8,21 @@ from xdsl.ir import Dialect
 from ..numbers import BlobAttr, IntAttr, IntsAttr, NumberAttr, WordAttr
 from .builder import GraphBuilder
 from .composite import CompositeOp, DequantizeOp, QuantizeOp, SoftmaxOp
+from .control import IfOp, LoopOp
 from .elementwise import ELEMENTWISE_OPS, BitcastOp, CastOp, ElementwiseOp
+from .host import HostOp
 from .movement import BroadcastOp, ConcatOp, GatherOp, PadOp, ReshapeOp, SliceOp, TransposeOp, ViewOp
+from .ordered import ArgsortOp, CumulateOp, OrderedOp, ScatterOp
 from .primitive import Computation, ConstantOp, Primitive, constant_value, splat_value
 from .reduction import ContractionOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ReducingOp, Window
 from .stage import CpuStageOp, StageOp, YieldOp, yielded
 
 __all__ = [
-    "ELEMENTWISE_OPS", "BitcastOp", "BroadcastOp", "CastOp", "CompositeOp", "Computation", "ConcatOp", "ConstantOp",
-    "ContractionOp", "ConvOp", "CpuStageOp", "DequantizeOp", "ElementwiseOp", "GatherOp", "Graph", "GraphBuilder",
-    "MatmulOp", "PadOp", "PoolOp", "Primitive", "QuantizeOp", "ReduceOp", "ReducingOp", "ReshapeOp", "SliceOp",
-    "SoftmaxOp", "StageOp", "TransposeOp", "ViewOp", "Window", "YieldOp", "constant_value", "splat_value", "yielded",
+    "ELEMENTWISE_OPS", "ArgsortOp", "BitcastOp", "BroadcastOp", "CastOp", "CompositeOp", "Computation", "ConcatOp",
+    "ConstantOp", "ContractionOp", "ConvOp", "CpuStageOp", "CumulateOp", "DequantizeOp", "ElementwiseOp", "GatherOp",
+    "Graph", "GraphBuilder", "HostOp", "IfOp", "LoopOp", "MatmulOp", "OrderedOp", "PadOp", "PoolOp", "Primitive",
+    "QuantizeOp", "ReduceOp", "ReducingOp", "ReshapeOp", "ScatterOp", "SliceOp", "SoftmaxOp", "StageOp", "TransposeOp",
+    "ViewOp", "Window", "YieldOp", "constant_value", "splat_value", "yielded",
 ]  # fmt: skip
 
 Graph = Dialect(
@@ -30,6 +34,8 @@ Graph = Dialect(
         *(ReshapeOp, TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp),
         *(MatmulOp, ConvOp, ReduceOp, PoolOp),
         *(SoftmaxOp, QuantizeOp, DequantizeOp),
+        *(ScatterOp, ArgsortOp, CumulateOp),
+        *(IfOp, LoopOp, HostOp),
         *(CpuStageOp, YieldOp),
     ],
     [BlobAttr, IntAttr, IntsAttr, NumberAttr, WordAttr],

@@ -1,0 +1,131 @@
+"""Ops that must visit an axis in order, and so have no iteration space. Each line along the axis is independent."""
+
+from abc import ABC
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import TensorType
+from xdsl.ir import SSAValue
+from xdsl.irdl import irdl_op_definition, prop_def
+
+from ...errors import InputError
+from ..functions import FUNCTIONS
+from ..locations import node_names
+from ..numbers import IntAttr, WordAttr
+from ..tensors import Array, Shape, dtype_of, require, shape_of, tensor_type
+from .primitive import Primitive, broadcast_shapes
+
+COMBINERS = ("add", "mul", "max", "min")
+
+
+class OrderedOp(Primitive, ABC):
+    axis = prop_def(IntAttr)
+
+    def _checked_shape(self, operands: int) -> Shape:
+        require(len(self.inputs) == operands, f"{self.name} takes {operands} operand{'s' * (operands > 1)}")
+        shape = shape_of(self.inputs[0])
+        require(0 <= self.axis.data < len(shape), f"there is no axis {self.axis.data}")
+        return shape
+
+
+@irdl_op_definition
+class ScatterOp(OrderedOp):
+    """The inverse of gather: the data, with updates applied in order `by` set, add, mul, max or min.
+
+    The indices broadcast to the updates, which are no larger than the data on the other axes. Negative indices count
+    from the end, and one out of range is an error at run time.
+
+    %y = graph.scatter %data, %indices, %updates axis 0 by add : tensor<8x4xf32>
+    """
+
+    name = "graph.scatter"
+    by = prop_def(WordAttr)
+
+    def __init__(self, data: SSAValue, indices: SSAValue, updates: SSAValue, axis: int, by: str = "set"):
+        super().__init__([data, indices, updates], axis=IntAttr(int(axis)), by=WordAttr(by))
+
+    def infer(self) -> TensorType:
+        shape, axis, dtype = self._checked_shape(3), self.axis.data, dtype_of(self.inputs[0])
+        indices, updates = map(shape_of, self.inputs[1:])
+        require(self.by.data in ("set", *COMBINERS), f"cannot scatter by {self.by.data}")
+        require(len(shape) == len(indices) == len(updates), "scatter needs operands of one rank")
+        require(dtype_of(self.inputs[1]).kind in "iu", "the indices of scatter must be integers")
+        require(dtype_of(self.inputs[2]) == dtype, f"the updates must be {dtype}, as the data is")
+        require(broadcast_shapes(indices, updates) == updates, f"indices {indices} do not suit updates {updates}")
+        fits = all(updates[other] <= shape[other] for other in range(len(shape)) if other != axis)
+        require(fits and (shape[axis] or 0 in updates), f"updates {updates} do not fit in {shape}")
+        if self.by.data != "set":
+            FUNCTIONS[self.by.data].result_dtype([dtype, dtype])
+        return tensor_type(shape, dtype)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        data, indices, updates = arrays
+        result, size = np.array(data, order="C"), data.shape[self.axis.data]
+        if not updates.size:
+            return result
+        if int(indices.min()) < -size or int(indices.max()) >= size:
+            raise InputError(f"{', '.join(node_names(self)) or self.name}: an index is outside 0 to {size - 1}")
+        at: list[Array] = list(np.indices(updates.shape, sparse=True))
+        at[self.axis.data] = indices.astype(np.int64) % size
+        places = np.broadcast_to(np.ravel_multi_index(at, data.shape), updates.shape).ravel()
+        if self.by.data == "set":
+            result.put(places, updates)
+        else:
+            combine: Any = FUNCTIONS[self.by.data].meaning
+            combine.at(result.reshape(-1), places, updates.ravel())
+        return result
+
+
+@irdl_op_definition
+class ArgsortOp(OrderedOp):
+    """The positions of the `first` few smallest or largest elements, in order. Ties keep their order; NaN is largest.
+
+    %top = graph.argsort %x axis 1 first largest : tensor<1x5xi64>
+    """
+
+    name = "graph.argsort"
+    first = prop_def(WordAttr)
+
+    def __init__(self, input: SSAValue, axis: int, count: int, first: str):
+        shape = [count if other == axis else size for other, size in enumerate(shape_of(input))]
+        super().__init__([input], tensor_type(shape, np.int64), axis=IntAttr(int(axis)), first=WordAttr(first))
+
+    def infer(self) -> TensorType:
+        shape, axis = self._checked_shape(1), self.axis.data
+        require(self.first.data in ("smallest", "largest"), "first must be smallest or largest")
+        require(dtype_of(self.inputs[0]).kind != "b", "cannot sort bool")
+        require(len(self.shape) == len(shape), f"the result must have {len(shape)} axes")
+        count = self.shape[axis]
+        require(0 <= count <= shape[axis], f"cannot take {count} of {shape[axis]} elements")
+        return tensor_type((*shape[:axis], count, *shape[axis + 1 :]), np.int64)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        x, axis = arrays[0], self.axis.data
+        if self.first.data == "smallest":
+            order = np.argsort(x, axis, stable=True)
+        else:
+            order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
+        return order.take(np.arange(self.shape[axis]), axis).astype(np.int64)
+
+
+@irdl_op_definition
+class CumulateOp(OrderedOp):
+    """Element i combines elements 0 to i `by` add, mul, max or min.
+
+    %sums = graph.cumulate %x axis 1 by add : tensor<2x8xf32>
+    """
+
+    name = "graph.cumulate"
+    by = prop_def(WordAttr)
+
+    def __init__(self, input: SSAValue, axis: int, by: str):
+        super().__init__([input], axis=IntAttr(int(axis)), by=WordAttr(by))
+
+    def infer(self) -> TensorType:
+        shape = self._checked_shape(1)
+        require(self.by.data in COMBINERS, f"cannot cumulate by {self.by.data}")
+        return tensor_type(shape, FUNCTIONS[self.by.data].result_dtype([dtype_of(self.inputs[0])] * 2))
+
+    def evaluate(self, *arrays: Array) -> Array:
+        combine: Any = FUNCTIONS[self.by.data].meaning
+        return combine.accumulate(arrays[0], self.axis.data, arrays[0].dtype)
