@@ -22,6 +22,7 @@ from xdsl.traits import RecursiveMemoryEffect
 
 from ..interfaces import Executable, Machine
 from ..numbers import IntAttr
+from ..syntax import parse_value
 from ..tensors import dtype_of, is_static, require, same_tensor, shape_of, tensor_type
 from .stage import parse_bindings, parse_result_types, print_bindings, print_result_types, require_same, yielded
 
@@ -76,7 +77,7 @@ class IfOp(IRDLOperation, Executable):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        condition = parser.parse_operand()
+        condition = parse_value(parser)
         types, attributes = parse_result_types(parser), _parse_attributes(parser)
         then = parser.parse_region()
         parser.parse_keyword("else")
@@ -177,7 +178,7 @@ class LoopOp(IRDLOperation, Executable):
         parser.parse_punctuation("<")
         limit = IntAttr(parser.parse_integer())
         parser.parse_keyword("while")
-        condition = parser.parse_operand()
+        condition = parse_value(parser)
         carried, initial = parse_bindings(parser)
         types, attributes = parse_result_types(parser), _parse_attributes(parser)
         return cls.create(

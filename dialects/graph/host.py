@@ -25,6 +25,7 @@ from ..interfaces import Executable, Machine
 from ..locations import escape, node_names, unescape
 from ..numbers import IntsAttr
 from ..operators import find_operator
+from ..syntax import parse_value
 from ..tensors import Array, dtype_of, is_static, require, shape_of
 from .stage import parse_result_types, print_result_types
 
@@ -121,7 +122,7 @@ class HostOp(IRDLOperation, Executable):
     def parse(cls, parser: Parser) -> Self:
         operator = unescape(StringAttr(parser.parse_str_literal()))
         arguments = parser.parse_comma_separated_list(
-            parser.Delimiter.PAREN, lambda: None if parser.parse_optional_keyword("none") else parser.parse_operand()
+            parser.Delimiter.PAREN, lambda: None if parser.parse_optional_keyword("none") else parse_value(parser)
         )
         keywords = parser.parse_str_literal() if parser.parse_optional_keyword("with") else None
         attributes = parser.parse_optional_attr_dict()

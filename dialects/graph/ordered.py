@@ -35,7 +35,7 @@ class ScatterOp(OrderedOp):
     The indices broadcast to the updates, which are no larger than the data on the other axes. Negative indices count
     from the end, and one out of range is an error at run time.
 
-    %y = graph.scatter %data, %indices, %updates axis 0 by add : tensor<8x4xf32>
+    %y = graph.scatter %data, %indices, %updates by add axis 0 : tensor<8x4xf32>
     """
 
     name = "graph.scatter"
@@ -80,7 +80,7 @@ class ScatterOp(OrderedOp):
 class ArgsortOp(OrderedOp):
     """The positions of the `first` few smallest or largest elements, in order. Ties keep their order; NaN is largest.
 
-    %top = graph.argsort %x axis 1 first largest : tensor<1x5xi64>
+    %top = graph.argsort %x first largest axis 1 : tensor<1x5xi64>
     """
 
     name = "graph.argsort"
@@ -112,7 +112,7 @@ class ArgsortOp(OrderedOp):
 class CumulateOp(OrderedOp):
     """Element i combines elements 0 to i `by` add, mul, max or min.
 
-    %sums = graph.cumulate %x axis 1 by add : tensor<2x8xf32>
+    %sums = graph.cumulate %x by add axis 1 : tensor<2x8xf32>
     """
 
     name = "graph.cumulate"

@@ -6,6 +6,8 @@ from afe.dialects.operators import register_operator
 from afe.dialects.text import parse_module, print_module
 from afe.runtime.interpreter import interpret
 
+pytestmark = pytest.mark.filterwarnings("ignore:Calling parse_.*operand:DeprecationWarning")
+
 
 def run(text, *inputs):
     """The program's results, after a trip through both kinds of syntax."""
@@ -42,7 +44,7 @@ def test_loop_ends_at_its_limit_or_its_flag(x, go, last, rows):
 def test_scatter_applies_updates_in_order_and_checks_indices():
     text = """
     func.func @main(%x: tensor<3xi64>, %at: tensor<3xi64>, %new: tensor<3xi64>) -> tensor<3xi64> {
-      %y = graph.scatter %x, %at, %new axis 0 by BY : tensor<3xi64>
+      %y = graph.scatter %x, %at, %new by BY axis 0 : tensor<3xi64>
       func.return %y : tensor<3xi64>
     }"""
     assert run(text.replace("BY", "set"), [1, 2, 3], [2, 0, -1], [10, 20, 30])[0].tolist() == [20, 2, 30]
@@ -55,7 +57,7 @@ def test_scatter_applies_updates_in_order_and_checks_indices():
 def test_argsort_is_stable_and_takes_nan_as_largest(first, order):
     text = f"""
     func.func @main(%x: tensor<5xf64>) -> tensor<4xi64> {{
-      %y = graph.argsort %x axis 0 first {first} : tensor<4xi64>
+      %y = graph.argsort %x first {first} axis 0 : tensor<4xi64>
       func.return %y : tensor<4xi64>
     }}"""
     assert run(text, [1, 5, np.nan, 1, 5])[0].tolist() == order
