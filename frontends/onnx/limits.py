@@ -1,0 +1,22 @@
+"""Limits on a model, far above real ones, so that a damaged or hostile file is refused before it costs anything."""
+
+from collections.abc import Sequence
+from math import prod
+
+from ...errors import ModelError
+
+FIRST_OPSET = 7
+MAX_NODES = 200_000
+"""With functions expanded and loops unrolled."""
+MAX_NESTING = 32
+"""Of subgraphs and function calls."""
+MAX_RANK = 32
+MAX_ELEMENTS = (1 << 31) - 1
+"""In one tensor."""
+
+
+def check_shape(shape: Sequence[int], what: str = "a tensor") -> None:
+    if len(shape) > MAX_RANK:
+        raise ModelError(f"{what} has {len(shape)} axes, and the limit is {MAX_RANK}")
+    if prod(size for size in shape if size > 0) > MAX_ELEMENTS:
+        raise ModelError(f"{what} has shape {tuple(shape)}, and the limit is {MAX_ELEMENTS:,} elements")
