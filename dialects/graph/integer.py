@@ -1,0 +1,204 @@
+"""The ops of quantized graphs, and sums of products whose operands have zero points."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from xdsl.dialects.builtin import TensorType
+from xdsl.ir import SSAValue
+from xdsl.irdl import irdl_op_definition, prop_def
+
+from ..numbers import IntAttr, NumberAttr
+from ..tensors import Array, dtype_of, require, shape_of, tensor_type
+from .builder import GraphBuilder
+from .composite import CompositeOp
+from .primitive import broadcast_shapes, constant_value, splat_value
+
+FLOAT32 = np.dtype(np.float32)
+
+
+def is_byte(value: SSAValue) -> bool:
+    return dtype_of(value) in (np.int8, np.uint8)
+
+
+@irdl_op_definition
+class RequantizeOp(CompositeOp):
+    """Rescales a sum of integer tensors: clamp(round(sum of (x + bias) * multiplier) + zero, low, high).
+
+    The operands are an (x, bias, multiplier) for each term, and perhaps an offset to add last. They broadcast. The bias
+    is added in int32. Each product and sum is rounded to float32, and the last rounding is half to even.
+
+    %y = graph.requantize %sums, %bias, %m, %skip, %minus_zero, %n zero 3 low 3 high 255 : tensor<1x7x7x8xui8>
+    """
+
+    name = "graph.requantize"
+    zero = prop_def(IntAttr)
+    low = prop_def(IntAttr)
+    high = prop_def(IntAttr)
+
+    def __init__(self, inputs: Sequence[SSAValue], dtype: DTypeLike, zero: int, low: int, high: int):
+        settings = {"zero": IntAttr(int(zero)), "low": IntAttr(int(low)), "high": IntAttr(int(high))}
+        super().__init__(inputs, tensor_type((), dtype), **settings)
+
+    @property
+    def terms(self) -> list[tuple[SSAValue, SSAValue, SSAValue]]:
+        return list(zip(self.inputs[0::3], self.inputs[1::3], self.inputs[2::3], strict=False))
+
+    @property
+    def offset(self) -> SSAValue | None:
+        return self.inputs[-1] if len(self.inputs) % 3 else None
+
+    def infer(self) -> TensorType:
+        fits = self.terms and len(self.inputs) % 3 < 2
+        require(fits, "requantize takes a tensor, a bias and a multiplier for each term, and perhaps an offset")
+        for x, bias, multiplier in self.terms:
+            require(dtype_of(x).kind in "iu" and np.can_cast(dtype_of(x), np.int32), f"cannot requantize {dtype_of(x)}")
+            require(dtype_of(bias) == np.int32, f"a bias must be int32, not {dtype_of(bias)}")
+            require(dtype_of(multiplier) == FLOAT32, f"a multiplier must be float32, not {dtype_of(multiplier)}")
+        require(self.offset is None or dtype_of(self.offset) == FLOAT32, "the offset must be float32")
+        dtype = dtype_of(self.result)
+        require(dtype.kind in "iu" and dtype.itemsize <= 2, f"cannot requantize to {dtype}")
+        limits, low, high = np.iinfo(dtype), self.low.data, self.high.data
+        require(limits.min <= low <= high <= limits.max, f"{low} to {high} is not a range of {dtype}")
+        require(limits.min <= self.zero.data <= limits.max, f"the zero point is not a value of {dtype}")
+        return tensor_type(broadcast_shapes(*map(shape_of, self.inputs)), dtype)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        terms = zip(arrays[0::3], arrays[1::3], arrays[2::3], strict=False)
+        parts = [(x.astype(np.int32) + bias).astype(FLOAT32) * multiplier for x, bias, multiplier in terms]
+        total, zero = reduce(np.add, [*parts, *arrays[3 * len(parts) :]]), self.zero.data
+        steps = np.rint(np.fmin(np.fmax(total, self.low.data - zero), self.high.data - zero))
+        return (steps + zero).astype(dtype_of(self.result))
+
+    def decompose(self, build: GraphBuilder) -> SSAValue:
+        parts: list[SSAValue] = []
+        for x, bias, multiplier in self.terms:
+            steps = build.cast(x, np.int32)
+            if splat_value(bias) != 0:
+                steps = build.apply("add", steps, bias)
+            parts.append(build.apply("mul", build.cast(steps, FLOAT32), multiplier))
+        total = reduce(lambda a, b: build.apply("add", a, b), [*parts, *self.inputs[3 * len(parts) :]])
+        zero = self.zero.data
+        total = build.apply("smaller", build.apply("larger", total, self.low.data - zero), self.high.data - zero)
+        steps = build.cast(build.apply("round", total), np.int32)
+        steps = build.apply("add", steps, zero) if zero else steps
+        return build.broadcast(build.cast(steps, dtype_of(self.result)), self.shape)
+
+
+@irdl_op_definition
+class LookupOp(CompositeOp):
+    """Any function of a byte: a table of 256 entries, indexed by the byte's bits read as unsigned."""
+
+    name = "graph.lookup"
+
+    def __init__(self, input: SSAValue, table: SSAValue):
+        super().__init__([input, table])
+
+    def infer(self) -> TensorType:
+        fits = len(self.inputs) == 2 and is_byte(self.inputs[0]) and shape_of(self.inputs[1]) == (256,)
+        require(fits, "lookup takes an 8-bit tensor and a table of 256 entries")
+        return tensor_type(shape_of(self.inputs[0]), dtype_of(self.inputs[1]))
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return arrays[1][arrays[0].view(np.uint8)]
+
+    def decompose(self, build: GraphBuilder) -> SSAValue:
+        x, table = self.inputs
+        shape = self.shape or (1,)
+        indices = build.reshape(build.cast(build.cast(x, np.uint8), np.int32), shape)
+        found = build.gather(build.reshape(table, (*[1] * (len(shape) - 1), 256)), indices, len(shape) - 1)
+        return build.reshape(found, self.shape)
+
+
+@irdl_op_definition
+class ObservedOp(CompositeOp):
+    """Its operand, unchanged, with what calibration saw: the range to keep, and the mean of each last-axis channel.
+
+    %y = graph.observed %x, %mean low -1.5 high 6.0 : tensor<1x7x7x8xf32>
+    """
+
+    name = "graph.observed"
+    low = prop_def(NumberAttr)
+    high = prop_def(NumberAttr)
+
+    def __init__(self, input: SSAValue, mean: SSAValue, low: float, high: float):
+        super().__init__([input, mean], low=NumberAttr.of(low, FLOAT32), high=NumberAttr.of(high, FLOAT32))
+
+    @property
+    def range(self) -> tuple[float, float]:
+        return float(self.low.value(FLOAT32)), float(self.high.value(FLOAT32))
+
+    def infer(self) -> TensorType:
+        require([*map(dtype_of, self.inputs)] == [FLOAT32] * 2, "observed takes a float32 tensor and its means")
+        shape, (low, high) = shape_of(self.inputs[0]), self.range
+        require(shape_of(self.inputs[1]) == shape[-1:], f"the means must have the shape {shape[-1:]}")
+        require(-np.inf < low <= high < np.inf, f"{low} to {high} is not a finite range")
+        return tensor_type(shape, FLOAT32)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return arrays[0]
+
+    def decompose(self, build: GraphBuilder) -> SSAValue:
+        return self.inputs[0]
+
+
+def centered_matmul(
+    build: GraphBuilder, left: SSAValue, left_zero: SSAValue, right: SSAValue, right_zero: SSAValue
+) -> tuple[SSAValue, SSAValue]:
+    """Sums and a bias which add up to (left - left_zero) @ (right - right_zero). The matmul reads plain bytes.
+
+    The zero points are int32, and do not vary along the summed axis.
+    """
+    right, right_zero = _signed(build, right, right_zero)
+    sums = build.matmul(left, right)
+    if splat_value(right_zero) != 0:
+        rows = build.reduce(build.cast(left, np.int32), "add", [len(shape_of(left)) - 1])
+        sums = build.apply("sub", sums, build.apply("mul", rows, right_zero))
+    return sums, _bias(build, left_zero, right, right_zero, [len(shape_of(right)) - 2])
+
+
+def centered_conv(
+    build: GraphBuilder, x: SSAValue, zero: SSAValue, weights: SSAValue, weight_zero: SSAValue, **settings: Any
+) -> tuple[SSAValue, SSAValue]:
+    """As `centered_matmul`, for an input with one zero point, which its padding then holds."""
+    weights, weight_zero = _signed(build, weights, weight_zero)
+    if (fill := splat_value(zero)) is None:
+        # Padding must be known at compile time.
+        x, zero, fill = _widened(build, x, zero), build.constant(0, np.int32), 0
+    if splat_value(weight_zero) != 0 and settings.get("groups", 1) > 1:
+        # A correction for each group would cost as much as a depthwise layer does.
+        weights, weight_zero = _widened(build, weights, weight_zero), build.constant(0, np.int32)
+    sums = build.conv(x, weights, **settings, fill=fill)
+    *summed, _ = shape_of(weights)
+    if splat_value(weight_zero) != 0:
+        windows = build.conv(x, build.constant(np.ones((*summed, 1), np.int8)), **settings, fill=fill)
+        sums = build.apply("sub", sums, build.apply("mul", windows, weight_zero))
+    return sums, _bias(build, zero, weights, weight_zero, range(len(summed)))
+
+
+def _signed(build: GraphBuilder, weights: SSAValue, zero: SSAValue) -> tuple[SSAValue, SSAValue]:
+    """Constant weights as int8, and with no zero point if they fit without."""
+    values, shift = constant_value(weights), constant_value(zero)
+    if values is None or shift is None or (values.dtype == np.int8 and not shift.any()):
+        return weights, zero
+    centered = values - shift
+    if (centered.astype(np.int8) == centered).all():
+        return build.constant(centered, np.int8), build.constant(0, np.int32)
+    if values.dtype == np.int8:
+        return weights, zero
+    return build.constant((values ^ 0x80).view(np.int8)), build.constant(shift - 128)
+
+
+def _widened(build: GraphBuilder, x: SSAValue, zero: SSAValue) -> SSAValue:
+    return build.apply("sub", build.cast(x, np.int16), build.cast(zero, np.int16))
+
+
+def _bias(
+    build: GraphBuilder, zero: SSAValue, weights: SSAValue, weight_zero: SSAValue, axes: Sequence[int]
+) -> SSAValue:
+    if splat_value(zero) == 0:
+        return build.constant(0, np.int32)
+    totals = build.reduce(build.apply("sub", build.cast(weights, np.int32), weight_zero), "add", axes)
+    return build.apply("mul", totals, build.apply("neg", zero))
