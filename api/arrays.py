@@ -90,8 +90,8 @@ def read_array(path: Path, tensor: Tensor, pixels: Pixels | None = None) -> NDAr
 def _read_numpy(path: Path) -> Arrays:
     try:
         with path.open("rb") as file:
-            contents = np.load(file)
-            return dict(contents) if isinstance(contents, np.lib.npyio.NpzFile) else {"arr_0": contents}
+            contents: NDArray[Any] | Mapping[str, NDArray[Any]] = np.load(file)
+            return dict(contents) if isinstance(contents, Mapping) else {"arr_0": contents}
     except Exception as error:  # numpy lets through those of zipfile, zlib and its own header parser
         raise InputError(f"cannot read {path}: {error}. It should be written by numpy.save or numpy.savez") from error
 
@@ -148,7 +148,7 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
         try:
             with partial.open("wb") as file:
                 if single:
-                    np.save(file, *plain.values())
+                    np.save(file, next(iter(plain.values())))
                 else:
                     with zipfile.ZipFile(file, "w") as archive:  # numpy.savez cannot name an array "file"
                         for name, array in plain.items():

@@ -18,10 +18,10 @@ def describe(tensor: Tensor) -> str:
     return f"{tensor.name!r} ({tensor.dtype}, shape {tensor.shape})"
 
 
-def ordered(inputs: Sequence[Tensor], feeds: object) -> list[NDArray[Any]]:
+def ordered(inputs: Sequence[Tensor], feeds: Feeds) -> list[NDArray[Any]]:
     """The feeds in the order of the inputs, each as `conform` leaves it."""
     names = [tensor.name for tensor in inputs]
-    if not isinstance(feeds, Mapping):
+    if not hasattr(feeds, "keys"):
         problem = f"the feeds must be a dict from input names to arrays, not {type(feeds).__name__}"
     elif unknown := [name for name in feeds if name not in names]:
         problem = f"there is no input named {unknown[0]!r}"
@@ -56,7 +56,7 @@ def conform(tensor: Tensor, value: ArrayLike) -> NDArray[Any]:
             f"input {tensor.name!r} has shape {array.shape}, but the model was compiled for {tensor.shape}. "
             "Reshape it, or compile for that shape"
         )
-    return np.require(array, dtype, "CA")
+    return np.require(array, dtype, ["C", "A"])
 
 
 def _are_integers(*dtypes: np.dtype[Any]) -> bool:

@@ -111,12 +111,15 @@ class Model:
 
     def _arguments(self, feeds: Feeds) -> list[NDArray[Any]]:
         """A quick way for feeds that are just right. `ordered` mends or explains all others."""
-        if type(feeds) is dict and len(feeds) == len(self._input_types):
+        if hasattr(feeds, "keys") and len(feeds) == len(self._input_types):
             arrays: list[NDArray[Any]] = []
             for name, shape, dtype in self._input_types:
-                array = feeds.get(name)
+                array: Any = feeds.get(name)
                 if not (
-                    type(array) is np.ndarray and array.dtype == dtype and array.shape == shape and array.flags.carray
+                    array.__class__ is np.ndarray
+                    and array.dtype == dtype
+                    and array.shape == shape
+                    and array.flags.carray
                 ):
                     break
                 arrays.append(array)
@@ -139,7 +142,7 @@ class Model:
                 start = time.perf_counter()
                 results = self._interpreter.call(step.function, arguments)
                 slots += [
-                    np.require(result, dtype_named(tensor.dtype), "CA")
+                    np.require(result, dtype_named(tensor.dtype), ["C", "A"])
                     for result, tensor in zip(results, step.results, strict=True)
                 ]
                 if seconds is not None:

@@ -1,14 +1,13 @@
 """Files and programs that are not in the repository. A test that asks for a missing one is skipped."""
 
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 
+from models import CACHE, SHARED, find
+
 ROOT = Path(__file__).resolve().parents[2]
-SHARED = Path(os.environ.get("AFE_SHARED_DIR") or ROOT.parent / "shared")
-FETCHED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onnx-models"
 
 
 def shared_path(*parts):
@@ -21,10 +20,7 @@ def shared_path(*parts):
 
 def model_path(name):
     """A real model, such as "resnet18" or "yunet"."""
-    for folder in (SHARED / "models", FETCHED):
-        if (path := folder / f"{name}.onnx").is_file():
-            return path
-    pytest.skip(f"{name}.onnx is in neither {SHARED / 'models'} nor {FETCHED}; see `python bench/models.py --list`")
+    return find(name) or pytest.skip(f"{name}.onnx is in neither {SHARED / 'models'} nor {CACHE}; see bench/models.py")
 
 
 def program_path(name):
