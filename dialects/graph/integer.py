@@ -162,14 +162,12 @@ def centered_matmul(
 def centered_conv(
     build: GraphBuilder, x: SSAValue, zero: SSAValue, weights: SSAValue, weight_zero: SSAValue, **settings: Any
 ) -> tuple[SSAValue, SSAValue]:
-    """As `centered_matmul`, for an input with one zero point, which its padding then holds."""
+    """As `centered_matmul`, for an input with one constant zero point, which its padding then holds."""
     weights, weight_zero = _signed(build, weights, weight_zero)
-    if (fill := splat_value(zero)) is None:
-        # Padding must be known at compile time.
-        x, zero, fill = _widened(build, x, zero), build.constant(0, np.int32), 0
+    fill = splat_value(zero)
     if splat_value(weight_zero) != 0 and settings.get("groups", 1) > 1:
         # A correction for each group would cost as much as a depthwise layer does.
-        weights, weight_zero = _widened(build, weights, weight_zero), build.constant(0, np.int32)
+        weights, weight_zero = centered(build, weights, weight_zero), build.constant(0, np.int32)
     sums = build.conv(x, weights, **settings, fill=fill)
     *summed, _ = shape_of(weights)
     if splat_value(weight_zero) != 0:
@@ -191,7 +189,8 @@ def _signed(build: GraphBuilder, weights: SSAValue, zero: SSAValue) -> tuple[SSA
     return build.constant((values ^ 0x80).view(np.int8)), build.constant(shift - 128)
 
 
-def _widened(build: GraphBuilder, x: SSAValue, zero: SSAValue) -> SSAValue:
+def centered(build: GraphBuilder, x: SSAValue, zero: SSAValue) -> SSAValue:
+    """Bytes less their zero point, as int16."""
     return build.apply("sub", build.cast(x, np.int16), build.cast(zero, np.int16))
 
 
