@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from ..codegen.build import build_package
 from ..codegen.kernel_meta import check_debug_level
+from ..codegen.standalone import check_native, check_prefix, write_sources
 from ..codegen.toolchain import find_toolchain
 from ..runtime.feeds import Feeds
 from ..runtime.folders import check_destination
+from ..runtime.interpreter import load_program
 from ..runtime.manifest import Manifest
 from ..runtime.model import Model, thread_count
 from ..runtime.package import read_package
 from ..targets.target import Target, load_target
+from .arrays import random_feeds
 from .compiler import compile_program
 
 if TYPE_CHECKING:
@@ -73,4 +76,25 @@ def compile_package(
     build_package(
         program, folder, toolchain, op_debug_level, lambda done, total: progress("build kernels", done / total)
     )
+    return program.manifest
+
+
+def compile_sources(
+    model: str | os.PathLike[str] | ModelProto,
+    folder: Path,
+    target: str | os.PathLike[str] | Target = "host",
+    *,
+    prefix: str = "model",
+    progress: Progress = lambda activity, fraction: None,
+    **options: Any,
+) -> Manifest:
+    """Compile to standalone C, with a self-test whose answers come from the interpreter."""
+    check_prefix(prefix)
+    check_destination(folder)
+    program = compile_program(model, load_target(target), progress=lambda activity: progress(activity, None), **options)
+    check_native(program.manifest)
+    progress("interpret the self-test", None)
+    inputs = list(random_feeds(program.manifest.inputs).values())
+    outputs = load_program(program.ir, program.constants.__getitem__).call("main", inputs)
+    write_sources(program, folder, prefix, [*inputs, *outputs])
     return program.manifest

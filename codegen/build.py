@@ -25,8 +25,8 @@ def runtime_sources(program: Program) -> dict[str, str]:
     return {path.name: path.read_text(encoding="utf-8") for path in sorted(paths)}
 
 
-def weights_file(program: Program) -> Iterator[bytes | NDArray[np.uint8]]:
-    """The weights in their layouts, packed one at a time."""
+def weights_file(program: Program, spare: int = 0) -> Iterator[bytes | NDArray[np.uint8]]:
+    """The weights in their layouts, packed one at a time, and then `spare` zeros."""
     position = 0
     for weight in sorted(program.manifest.weights, key=lambda weight: weight.offset):
         array = np.asarray(program.constants[weight.digest], dtype_named(weight.dtype)).reshape(weight.shape)
@@ -34,7 +34,7 @@ def weights_file(program: Program) -> Iterator[bytes | NDArray[np.uint8]]:
             yield bytes(weight.offset - position)
             yield packed
             position = weight.offset + packed.size
-    yield bytes(program.manifest.weight_bytes - position)
+    yield bytes(program.manifest.weight_bytes - position + spare)
 
 
 def build_package(

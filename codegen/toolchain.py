@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -65,9 +66,11 @@ def find_toolchain(isa: InstructionSet, cc: str | None = None) -> Toolchain:
     """The compiler `cc` if one is given, else the first that can build for the instruction set. $CFLAGS is added."""
     host = _architecture(platform.machine())
     wanted = host if isa.architecture == "any" else isa.architecture
-    flags = ("-O2", *EXACT_FLAGS, "-fPIC", *isa.flags, *_split(os.environ.get("CFLAGS", ""), "$CFLAGS"))
+    user_flags = _split(os.environ.get("CFLAGS", ""), "$CFLAGS")
     for command in [_chosen(cc, "--cc")] if cc else _candidates(wanted, wanted != host):
         version, machine = _identify(command, Path(command[0]).stat().st_mtime_ns)
+        is_zig = any(Path(word).name in ("zig", "ziglang") for word in command)
+        flags = ("-O2", *EXACT_FLAGS, "-fPIC", *(zig_flags(isa) if is_zig else isa.flags), *user_flags)
         if _architecture(machine.partition("-")[0]) == wanted:
             return Toolchain(command, version, flags)
         if "clang" in version:
@@ -78,6 +81,11 @@ def find_toolchain(isa: InstructionSet, cc: str | None = None) -> Toolchain:
         f"{problem}. Install {packages}, or name a compiler with --cc or $CC, or `pip install ziglang` "
         "(afe's extra `toolchain`)"
     )
+
+
+def zig_flags(isa: InstructionSet) -> tuple[str, ...]:
+    """zig spells an Arm architecture as the features of a generic processor."""
+    return tuple(re.sub(r"-march=armv(\d)\.(\d)-a", r"-mcpu=generic+v\1_\2a", flag) for flag in isa.flags)
 
 
 def _candidates(architecture: str, cross: bool) -> Iterator[tuple[str, ...]]:

@@ -65,7 +65,7 @@ def _move_files(new: Path, old: Path, ours: set[str]) -> None:
     names = {path.relative_to(new).as_posix() for path in new.rglob("*") if path.is_file()}
     stale = [path for path in old.rglob("*") if path.relative_to(old).as_posix() in ours - names]
     for name in sorted(names, key=lambda name: name == MANIFEST):
-        (old / name).parent.mkdir(exist_ok=True)
+        (old / name).parent.mkdir(parents=True, exist_ok=True)
         (new / name).replace(old / name)
     for path in stale:
         path.unlink()

@@ -59,7 +59,7 @@ def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, Contents]
 
 def _write_file(path: Path, contents: Contents) -> dict[str, int | str]:
     digest = hashlib.sha256()
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         for piece in map(memoryview, contents):
             digest.update(piece)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx or .mlir file")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the package's folder")
+    parser.add_argument("--emit", choices=("package", "c"), default="package", help="c: sources that need no Python")
+    parser.add_argument("--prefix", default="model", metavar="NAME", help="of the symbols in C (default: model)")
     add_json_option(parser)
     add_compile_options(parser)
 
@@ -29,9 +31,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     with progress_bar() as progress:
-        from ...api.compile import compile_package
+        from ...api.compile import compile_package, compile_sources
 
-        manifest = compile_package(args.model, args.output, progress=progress, **compile_options(args))
+        options = compile_options(args)
+        if args.emit == "c":
+            del options["cc"], options["op_debug_level"]  # the emitted Makefile decides these
+            manifest = compile_sources(args.model, args.output, prefix=args.prefix, progress=progress, **options)
+        else:
+            manifest = compile_package(args.model, args.output, progress=progress, **options)
     seconds = time.perf_counter() - start
     for notice in manifest.notices:
         print(f"afe: note: {printable(notice)}", file=sys.stderr)
