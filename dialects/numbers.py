@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 from xdsl.dialects.builtin import TensorType
-from xdsl.ir import Data
-from xdsl.irdl import irdl_attr_definition
+from xdsl.ir import Attribute, Data
+from xdsl.irdl import BaseAttr, IRDLOperation, irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
@@ -107,7 +107,8 @@ class Blob:
         return self is other or (isinstance(other, Blob) and self.digest == other.digest)
 
     def __hash__(self) -> int:
-        return hash(self.digest)
+        # A sample is enough, and spares hashing the many arrays that only live until the next fold.
+        return hash(self.digest if self._array is None else (self.type, self._array.flat[:INLINE_ELEMENTS].tobytes()))
 
     def print(self, printer: Printer) -> None:
         """Without the type."""
@@ -170,6 +171,24 @@ class Setting(Data[Any]):
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{self.format_bare()}>")
+
+
+def print_settings(printer: Printer, op: IRDLOperation, skip: str = "") -> None:
+    """Each as its name and its value."""
+    for name in op.get_irdl_definition().properties:
+        if isinstance(setting := op.properties.get(name), Setting) and name != skip:
+            printer.print_string(f" {name} {setting.format_bare()}")
+
+
+def parse_settings(parser: AttrParser, op: type[IRDLOperation]) -> dict[str, Attribute]:
+    """In any order."""
+    constraints = {name: definition.constr for name, definition in op.get_irdl_definition().properties.items()}
+    kinds = {name: constraint.attr for name, constraint in constraints.items() if isinstance(constraint, BaseAttr)}
+    settings: dict[str, Attribute] = {}
+    while name := next((name for name in kinds if parser.parse_optional_keyword(name)), None):
+        if issubclass(kind := kinds.pop(name), Setting):
+            settings[name] = kind(kind.parse_bare(parser))
+    return settings
 
 
 @irdl_attr_definition

@@ -15,3 +15,15 @@ def parse_optional_value(parser: Parser) -> SSAValue | None:
 
 def parse_value(parser: Parser) -> SSAValue:
     return parser.expect(lambda: parse_optional_value(parser), "expected an operand")
+
+
+def parse_values(parser: Parser) -> list[SSAValue]:
+    """None or more, with commas between. Those that start a new line belong to the next op."""
+    start = parser.pos
+    before = parser.lexer.input.content[max(0, start - 256) : start]
+    if not before.rstrip(" \t").endswith(("\n", "\r")) and (first := parse_optional_value(parser)) is not None:
+        values = [first]
+        while parser.parse_optional_punctuation(","):
+            values.append(parse_value(parser))
+        return values
+    return []

@@ -15,12 +15,14 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from ..errors import AfeError, ModelError
+from .apu import Apu
 from .graph import Graph
 from .locations import node_names
+from .loop import Loop
 from .numbers import Blob, BlobAttr
 from .tensors import Array, require
 
-DIALECTS = (Builtin, Func, Graph)
+DIALECTS = (Builtin, Func, Graph, Apu, Loop)
 
 
 def make_context() -> Context:

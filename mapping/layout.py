@@ -26,7 +26,8 @@ class Layout:
 
     @staticmethod
     def strided(shape: Sequence[int], strides: Sequence[int]) -> Layout:
-        return Layout(tuple(((size, stride),) for size, stride in zip(shape, strides, strict=True)))
+        # An axis of size 1 has no stride to speak of, and must not make equal layouts differ.
+        return Layout(tuple(((size, stride if size > 1 else 0),) for size, stride in zip(shape, strides, strict=True)))
 
     @staticmethod
     def dense(shape: Sequence[int]) -> Layout:

@@ -26,6 +26,8 @@ class Tag(StrEnum):
     """Written out by the C compiler, which keeps a tile of sums in registers."""
     EXPANDED = "expanded"
     """Written out by afe, so that the iterations share their common parts."""
+    DOT = "dot"
+    """Four steps of an integer reduction in one instruction. It comes just before the vector loop."""
     VECTOR = "vector"
     """In the lanes of a vector. Only the last loop can be."""
     SPATIAL = "spatial"
@@ -41,6 +43,8 @@ class Loop:
     """Memory boundaries, as (operand, memory): what one run of this whole loop touches stays in that memory."""
     computes: tuple[int, ...] = ()
     """Fused producers, by their place in the kernel: each iteration first computes the part of them that it reads."""
+    prefetches: bool = False
+    """Whether each iteration fetches, a little at a time, the weights that the next one will read."""
 
     @property
     def name(self) -> str:

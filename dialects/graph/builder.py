@@ -13,7 +13,7 @@ from ..tensors import Array, dtype_of, shape_of, size_of
 from .elementwise import ELEMENTWISE_OPS, CastOp
 from .movement import BroadcastOp, ConcatOp, GatherOp, PadOp, ReshapeOp, SliceOp, TransposeOp
 from .primitive import Computation, ConstantOp, Primitive, constant_value
-from .reduction import ConvOp, MatmulOp, ReduceOp
+from .reduction import ConvOp, MatmulOp, ReduceOp, ReducingOp
 
 FOLDED_ELEMENTS = 1 << 16
 """Folding may grow the constants by this much, so that a broadcast of one number stays one number."""
@@ -23,6 +23,8 @@ def folded(op: Primitive) -> Array | None:
     """The op's result, if it is known at compile time and worth storing."""
     if not size_of(op.result):
         return np.zeros(op.shape, dtype_of(op.result))
+    if isinstance(op, ReducingOp) and not size_of(op.inputs[0]):
+        return op.evaluate(*(np.zeros(shape_of(value), dtype_of(value)) for value in op.inputs))
     arrays = [array for value in op.inputs if (array := constant_value(value)) is not None]
     if len(arrays) < len(op.inputs) or size_of(op.result) > sum(array.size for array in arrays) + FOLDED_ELEMENTS:
         return None

@@ -11,7 +11,7 @@ from xdsl.irdl import irdl_op_definition, prop_def
 from ..numbers import IntAttr
 from ..tensors import Array, dtype_of, require, shape_of, tensor_type
 from .builder import GraphBuilder
-from .primitive import Primitive, broadcast_shapes, splat_value
+from .primitive import Pointwise, Primitive, broadcast_shapes, splat_value
 
 
 class CompositeOp(Primitive, ABC):
@@ -47,7 +47,7 @@ class SoftmaxOp(CompositeOp):
         return build.cast(build.apply("mul", powers, build.apply("div", 1, build.reduce(powers, "add", axes))), dtype)
 
 
-class ScalingOp(CompositeOp, ABC):
+class ScalingOp(CompositeOp, Pointwise, ABC):
     """Takes a tensor, a scale and a zero point, which both broadcast to its shape: real = (q - zero) * scale."""
 
     def __init__(self, input: SSAValue, scale: SSAValue, zero: SSAValue):

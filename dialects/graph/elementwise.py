@@ -13,10 +13,10 @@ from ...mapping.index import Index
 from ...mapping.space import Apply, Formula, Reader
 from ..functions import FUNCTIONS, evaluate
 from ..tensors import Array, dtype_of, require, shape_of, tensor_type
-from .primitive import Computation, broadcast_indices, broadcast_shapes
+from .primitive import Computation, Pointwise, broadcast_indices, broadcast_shapes
 
 
-class ElementwiseOp(Computation, ABC):
+class ElementwiseOp(Computation, Pointwise, ABC):
     """Operands broadcast as in numpy, but must agree in element type.
 
     %y = graph.add %x, %bias : tensor<1x8xf32>

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Attribute, OpResult, SSAValue
-from xdsl.irdl import BaseAttr, IRDLOperation, irdl_op_definition, prop_def, result_def, traits_def, var_operand_def
+from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, result_def, traits_def, var_operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
@@ -15,7 +15,8 @@ from xdsl.traits import Pure
 from ...mapping.index import Index
 from ...mapping.space import Formula, Reader
 from ..interfaces import Executable, Machine
-from ..numbers import Blob, BlobAttr, Setting
+from ..numbers import Blob, BlobAttr, Setting, parse_settings, print_settings
+from ..syntax import parse_values
 from ..tensors import Array, Shape, is_static, require, same_tensor, shape_of
 
 
@@ -46,6 +47,12 @@ class Primitive(IRDLOperation, Executable, ABC):
         with np.errstate(all="ignore"):
             return (np.asarray(self.evaluate(*operands)),)
 
+    def rebuilt(self, inputs: Sequence[SSAValue], **settings: Setting) -> Self:
+        """The same op on other operands, with some settings changed."""
+        op = self.create(operands=inputs, properties=self.properties | settings, result_types=self.result_types)
+        op.results = (OpResult(op._checked_type(), op, 0),)
+        return op
+
     @property
     def shape(self) -> Shape:
         return shape_of(self.result)
@@ -61,25 +68,23 @@ class Primitive(IRDLOperation, Executable, ABC):
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
         printer.print_list(self.inputs, printer.print_ssa_value)
-        for name in self.get_irdl_definition().properties:
-            if isinstance(setting := self.properties.get(name), Setting):
-                printer.print_string(f" {name} {setting.format_bare()}")
+        print_settings(printer, self)
         printer.print_op_attributes(self.attributes)
         printer.print_string(" : ")
         printer.print_attribute(self.result.type)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        inputs = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_operand)
-        settings: dict[str, Attribute] = {}
-        for name, definition in cls.get_irdl_definition().properties.items():
-            kind = definition.constr.attr if isinstance(definition.constr, BaseAttr) else Attribute
-            if issubclass(kind, Setting) and parser.parse_optional_keyword(name):
-                settings[name] = kind(kind.parse_bare(parser))
+        inputs = parse_values(parser)
+        settings = parse_settings(parser, cls)
         attributes = parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
         result = parser.parse_type()
         return cls.create(operands=inputs, properties=settings, attributes=attributes, result_types=[result])
+
+
+class Pointwise(Primitive, ABC):
+    """Each element of the result depends only on the same element of the operands, which broadcast as in numpy."""
 
 
 class Computation(Primitive, ABC):

@@ -22,6 +22,7 @@ from xdsl.traits import IsolatedFromAbove, IsTerminator, Pure, RecursiveMemoryEf
 from ...targets.backend import Backend
 from ..interfaces import Executable, Machine
 from ..numbers import IntAttr
+from ..syntax import parse_value, parse_values
 from ..tensors import require, same_tensor
 
 
@@ -42,10 +43,7 @@ class YieldOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        values = parser.parse_optional_undelimited_comma_separated_list(
-            parser.parse_optional_operand, parser.parse_operand
-        )
-        return cls(*values or ())
+        return cls(*parse_values(parser))
 
 
 def yielded(region: Region) -> Sequence[SSAValue]:
@@ -75,7 +73,7 @@ def parse_bindings(parser: Parser) -> tuple[list[Parser.Argument], list[SSAValue
     def parse_binding() -> tuple[Parser.Argument, SSAValue]:
         argument = parser.parse_argument(expect_type=False)
         parser.parse_punctuation("=")
-        operand = parser.parse_operand()
+        operand = parse_value(parser)
         return argument.resolve(operand.type), operand
 
     pairs = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_binding)

@@ -1,0 +1,98 @@
+"""The apu dialect: what runs on the application processor."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from xdsl.ir import Dialect
+from xdsl.irdl import irdl_op_definition, prop_def
+
+from ..targets.backend import Backend
+from .interfaces import Machine
+from .kernel import CompiledStageOp, KernelOp
+from .loop import INDEX, AccessOp, LowOp
+from .loop.buffer import require_callee
+from .numbers import IntAttr, WordAttr
+from .tensors import dtype_of, require, size_of
+
+
+@irdl_op_definition
+class ApuKernelOp(KernelOp):
+    name = "apu.kernel"
+
+
+@irdl_op_definition
+class ApuStageOp(CompiledStageOp):
+    name = "apu.stage"
+    BACKEND: ClassVar[Backend] = Backend.APU
+    KERNEL: ClassVar[type[KernelOp]] = ApuKernelOp
+
+
+@irdl_op_definition
+class ParallelOp(LowOp):
+    """Calls a kernel function on some buffers, once for each block, on any threads, and waits for them all.
+
+    apu.parallel %x, %w, %y kernel conv_9c1e blocks 8 stage 1
+    """
+
+    name = "apu.parallel"
+    ARGUMENTS: ClassVar[int | None] = None
+    RESULTS: ClassVar[int | None] = 0
+    kernel = prop_def(WordAttr)
+    blocks = prop_def(IntAttr)
+    stage = prop_def(IntAttr)
+
+    def check(self) -> None:
+        require_callee(self, self.kernel.data, [INDEX, *self.operand_types])
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        for block in range(self.blocks.data):
+            machine.call(self.kernel.data, [block, *operands])
+        return ()
+
+
+@irdl_op_definition
+class LoadPackedOp(AccessOp):
+    """Four neighbouring bytes as one 32-bit integer: a scalar, or one in each lane."""
+
+    name = "apu.load_packed"
+    ARGUMENTS: ClassVar[int | None] = 1
+
+    def check(self) -> None:
+        fits = dtype_of(self.values[0]).itemsize == 1 and dtype_of(self.result) == np.int32
+        require(fits and self.stride is None and self.first is None, "it reads whole groups of bytes into i32")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        words = operands[0][self.position(operands) :][: 4 * size_of(self.result)].view(np.int32)
+        return (words.copy() if self.lanes > 1 else words[0, ...].copy(),)
+
+
+DOT_INSTRUCTIONS = {"vpdpbusd": np.uint8, "vpmaddubsw": np.uint8, "vpmaddwd": np.uint8, "sdot": np.int8}
+"""The ways to multiply bytes by signed bytes, with the type that each takes for the first factor."""
+
+
+@irdl_op_definition
+class DotOp(LowOp):
+    """Adds to each lane of the first operand the four products of the bytes in that lane of the other two.
+
+    The sum is exact, except that `vpmaddubsw` saturates each pair of products to 16 bits.
+    """
+
+    name = "apu.dot"
+    ARGUMENTS: ClassVar[int | None] = 3
+    using = prop_def(WordAttr)
+
+    def check(self) -> None:
+        require(self.using.data in DOT_INSTRUCTIONS, f"there is no dot product {self.using.data}")
+        alike = {*self.operand_types} == {self.result.type}
+        require(alike and dtype_of(self.result) == np.int32, "operands and result must be one type of i32 vector")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        sums, first, second = operands
+        products = first.view(DOT_INSTRUCTIONS[self.using.data]).astype(np.int32) * second.view(np.int8)
+        pairs = products.reshape(-1, 2, 2).sum(2)
+        pairs = pairs.clip(-(2**15), 2**15 - 1) if self.using.data == "vpmaddubsw" else pairs
+        return (sums + pairs.sum(1).astype(np.int32),)
+
+
+Apu = Dialect("apu", [ApuStageOp, ApuKernelOp, ParallelOp, LoadPackedOp, DotOp])

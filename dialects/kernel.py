@@ -1,0 +1,135 @@
+"""Kernels: fused groups of `graph` ops that become one loop nest."""
+
+from __future__ import annotations
+
+from abc import ABC
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, ClassVar, Self
+
+from xdsl.ir import Block, Region, SSAValue
+from xdsl.irdl import IRDLOperation, opt_prop_def, region_def, result_def, traits_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import RecursiveMemoryEffect
+
+from ..mapping.index import Index
+from ..mapping.schedule import Mapping, Tag
+from ..mapping.space import Apply, Formula, Literal, Read, Reduce, Space
+from .attributes import MappingAttr
+from .graph import Computation, ConstantOp, ReducingOp, StageOp, YieldOp, splat_value, yielded
+from .graph.stage import require_same
+from .interfaces import Executable, Machine, free_values
+from .tensors import dtype_of, require, shape_of, tensor_type
+
+
+class KernelOp(IRDLOperation, Executable, ABC):
+    """Computes what its region yields, from the values around it. The ops inside keep no results in memory.
+
+    A kernel nested in another is a fused producer: it is computed a tile at a time, where the outer mapping says.
+
+    %y = apu.kernel mapping [m by 4 threaded, m, k vector] -> tensor<8x16xf32> { ... }
+    """
+
+    mapping = opt_prop_def(MappingAttr)
+    result = result_def()
+    body = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect())
+
+    def __init__(self, block: Block, value: SSAValue, mapping: Mapping | None = None):
+        """`block` has no terminator yet."""
+        block.add_op(YieldOp(value))
+        properties = {"mapping": None if mapping is None else MappingAttr(mapping)}
+        type = tensor_type(shape_of(value), dtype_of(value))
+        super().__init__(properties=properties, result_types=[type], regions=[Region(block)])
+
+    @property
+    def producers(self) -> list[KernelOp]:
+        return [op for op in self.body.block.ops if isinstance(op, KernelOp)]
+
+    @property
+    def inputs(self) -> list[SSAValue]:
+        """What it reads from memory. A constant that is all one number is not among them."""
+        return [value for value in free_values([self]) if splat_value(value) is None]
+
+    def space(self) -> Space:
+        """Its reads name SSA values: `inputs`, and the results of `producers`."""
+        block, (root,) = self.body.block, yielded(self.body)
+
+        @cache
+        def element(value: SSAValue, at: tuple[Index, ...]) -> Formula:
+            if isinstance(op := value.owner, Computation) and op.parent is block:
+                return op.element(at, *(partial(reader, operand) for operand in op.inputs))
+            if (number := splat_value(value)) is not None:
+                return Literal(dtype_of(value), number)
+            return Read(dtype_of(value), value, at)
+
+        def reader(value: SSAValue, at: Sequence[Index]) -> Formula:
+            return element(value, tuple(at))
+
+        shape = shape_of(root)
+        anchors = (op for op in block.ops if isinstance(op, ReducingOp) and op.shape == shape)
+        names = next((op.dimensions() for op in anchors), [f"d{axis}" for axis in range(len(shape))])
+        parallel = dict(zip(names, shape, strict=True))
+        return Space(parallel, reader(root, [Index.variable(name, size) for name, size in parallel.items()]))
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return machine.run(self.body)
+
+    def verify_(self) -> None:
+        require_same(yielded(self.body), self.results, "what the kernel yields")
+        for op in self.body.block.ops:
+            is_literal = isinstance(op, ConstantOp) and op.blob.splat is not None
+            require(is_literal or isinstance(op, Computation | KernelOp | YieldOp), f"{op.name} cannot be in a kernel")
+        space = self.space()
+        nodes = list(space.body.walk())
+        hidden = (
+            part for node in nodes if not isinstance(node, Apply) for inner in node.parts for part in inner.walk()
+        )
+        require(sum(isinstance(node, Reduce) for node in nodes) < 2, "a kernel can hold only one reduction")
+        require(not any(isinstance(node, Reduce) for node in hidden), "only elementwise ops can follow a reduction")
+        if self.mapping is not None:
+            self.mapping.data.check(space.sizes, frozenset(space.reduced))
+            self._verify_producers(self.mapping.data, space)
+
+    def _verify_producers(self, mapping: Mapping, space: Space) -> None:
+        producers, depths = self.producers, dict[object, int]()
+        is_outer = True
+        for depth, loop in enumerate(mapping.loops):
+            is_outer = is_outer and loop.axis[0] not in space.reduced and loop.tag is not Tag.VECTOR
+            for number in loop.computes:
+                require(0 <= number < len(producers), f"loop {loop.name} computes producer {number}: there is none")
+                require(is_outer, f"loop {loop.name} cannot compute a producer: it is not outside the reduction")
+                depths[producers[number].result] = depth
+        for producer in producers:
+            is_late = (depths.get(value, -1) > depths.get(producer.result, -1) for value in producer.inputs)
+            require(not any(is_late), "a producer is computed further in than another that reads it")
+
+    def print(self, printer: Printer) -> None:
+        if self.mapping is not None:
+            printer.print_string(f" mapping {self.mapping.format_bare()}")
+        printer.print_string(" -> ")
+        printer.print_attribute(self.result.type)
+        printer.print_op_attributes(self.attributes, print_keyword=True)
+        printer.print_string(" ")
+        printer.print_region(self.body)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        is_mapped = parser.parse_optional_keyword("mapping") is not None
+        properties = {"mapping": MappingAttr(MappingAttr.parse_bare(parser))} if is_mapped else {}
+        parser.parse_punctuation("->")
+        type = parser.parse_type()
+        attributes = parser.parse_optional_attr_dict_with_keyword()
+        return cls.create(
+            properties=properties,
+            result_types=[type],
+            attributes={} if attributes is None else attributes.data,
+            regions=[parser.parse_region()],
+        )
+
+
+class CompiledStageOp(StageOp, ABC):
+    """A stage whose ops are fused into kernels for the target's CPU."""
+
+    KERNEL: ClassVar[type[KernelOp]]

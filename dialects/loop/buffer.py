@@ -1,0 +1,197 @@
+"""The loop dialect's buffers, and its bridges from tensors to them."""
+
+from abc import ABC
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from xdsl.dialects.builtin import MemRefType, TensorType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.irdl import irdl_op_definition, prop_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import SymbolTable
+
+from ..attributes import buffer_bytes, buffer_for, layout_of
+from ..interfaces import Machine
+from ..numbers import Blob, BlobAttr, IntAttr, IntsAttr, NumberAttr, WordAttr
+from ..tensors import Array, dtype_of, require, same_tensor, shape_of
+from .syntax import LowOp
+
+
+def _fresh_memory(value: SSAValue) -> Array:
+    """All bits set, which is NaN for floats: reading what was never written must show."""
+    return np.full(buffer_bytes(value), 0xFF, np.uint8).view(dtype_of(value))
+
+
+class BufferOp(LowOp, ABC):
+    """Gives a buffer, which the interpreter holds as a flat array."""
+
+    def check(self) -> None:
+        require(isinstance(self.result.type, MemRefType), "the result must be a memref")
+        layout_of(self.result)
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return (_fresh_memory(self.result),)
+
+
+@irdl_op_definition
+class AllocOp(BufferOp):
+    """Memory that `plan-memory` has yet to place."""
+
+    name = "loop.alloc"
+
+
+@irdl_op_definition
+class ArenaOp(BufferOp):
+    """All the planned memory of a function: the model's arena in an entry function, a thread's scratch in a kernel."""
+
+    name = "loop.arena"
+
+
+@irdl_op_definition
+class LocalOp(BufferOp):
+    """A small array on the stack, which the C compiler may keep in registers."""
+
+    name = "loop.local"
+
+
+@irdl_op_definition
+class ViewOp(BufferOp):
+    """Part of another buffer, from an offset in bytes."""
+
+    name = "loop.view"
+    ARGUMENTS: ClassVar[int | None] = 1
+    offset = prop_def(IntAttr)
+
+    def check(self) -> None:
+        super().check()
+        end = self.offset.data + buffer_bytes(self.result)
+        require(self.offset.data >= 0 and end <= buffer_bytes(self.values[0]), "the view leaves its buffer")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        memory = operands[0].view(np.uint8)[self.offset.data :][: buffer_bytes(self.result)]
+        return (memory.view(dtype_of(self.result)),)
+
+
+@irdl_op_definition
+class WeightsOp(BufferOp):
+    """A constant, in the layout of its type."""
+
+    name = "loop.weights"
+    value = prop_def(BlobAttr)
+
+    def check(self) -> None:
+        super().check()
+        require(same_tensor(self.value.data.type, self.result), f"the data is {self.value.data.type}")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return (layout_of(self.result).pack(self.value.data.array),)
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        self.value.data.print(printer)
+        printer.print_string(" : ")
+        printer.print_attribute(self.result.type)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        blob, type = Blob.parse(parser)
+        return cls((), type, value=BlobAttr(blob))
+
+
+@irdl_op_definition
+class TensorOp(LowOp):
+    """What a buffer holds now."""
+
+    name = "loop.tensor"
+    ARGUMENTS: ClassVar[int | None] = 1
+
+    def check(self) -> None:
+        _require_holds(self.values[0], self.result)
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return (layout_of(self.result).read(operands[0], shape_of(self.result)).copy(),)
+
+
+@irdl_op_definition
+class WriteOp(LowOp):
+    """Says which buffer an op's result is computed into."""
+
+    name = "loop.write"
+    ARGUMENTS: ClassVar[int | None] = 2
+    RESULTS: ClassVar[int | None] = 0
+
+    def check(self) -> None:
+        _require_holds(*self.values)
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        layout_of(self.values[0]).write(*operands)
+        return ()
+
+
+def _require_holds(buffer: SSAValue, tensor: SSAValue) -> None:
+    fits = isinstance(tensor.type, TensorType) and buffer.type == buffer_for(tensor)
+    require(fits, f"{buffer.type} does not hold {tensor.type}")
+
+
+@irdl_op_definition
+class BorderOp(LowOp):
+    """Fills the edges of a buffer, and leaves its inside alone."""
+
+    name = "loop.border"
+    ARGUMENTS: ClassVar[int | None] = 1
+    RESULTS: ClassVar[int | None] = 0
+    before = prop_def(IntsAttr)
+    after = prop_def(IntsAttr)
+    fill = prop_def(NumberAttr)
+
+    def check(self) -> None:
+        shape, before, after = shape_of(self.values[0]), self.before.data, self.after.data
+        require(len(shape) == len(before) == len(after), f"a border needs {len(shape)} values in each list")
+        require(
+            all(0 <= b <= size - a <= size for b, size, a in zip(before, shape, after, strict=True)), "no such border"
+        )
+
+    def slabs(self) -> list[list[range]]:
+        """Boxes that together cover the border once."""
+        shape = shape_of(self.values[0])
+        inside = [range(b, size - a) for b, size, a in zip(self.before.data, shape, self.after.data, strict=True)]
+        boxes = [
+            [*inside[:axis], edge, *map(range, shape[axis + 1 :])]
+            for axis, size in enumerate(shape)
+            for edge in (range(inside[axis].start), range(inside[axis].stop, size))
+        ]
+        return [box for box in boxes if all(box)]
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        array = layout_of(self.values[0]).read(operands[0], shape_of(self.values[0]))
+        for box in self.slabs():
+            array[tuple(slice(part.start, part.stop) for part in box)] = self.fill.value(array.dtype)
+        return ()
+
+
+def require_callee(op: Operation, name: str, types: Sequence[Attribute]) -> None:
+    callee = SymbolTable.lookup_symbol(op, name)
+    require(isinstance(callee, FuncOp), f"there is no function {name}")
+    fits = isinstance(callee, FuncOp) and callee.function_type.inputs.data == tuple(types)
+    require(fits, f"{name} does not take ({', '.join(map(str, types))})")
+
+
+@irdl_op_definition
+class EnterOp(LowOp):
+    """The one native call of a chain of stages: the function gets buffers for the operands, then for the results."""
+
+    name = "loop.enter"
+    ARGUMENTS: ClassVar[int | None] = None
+    RESULTS: ClassVar[int | None] = None
+    function = prop_def(WordAttr)
+
+    def check(self) -> None:
+        require_callee(self, self.function.data, [buffer_for(value) for value in (*self.values, *self.results)])
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        outputs = [_fresh_memory(result) for result in self.results]
+        machine.call(self.function.data, [*(array.flatten() for array in operands), *outputs])
+        return [memory.reshape(shape_of(result)) for memory, result in zip(outputs, self.results, strict=True)]

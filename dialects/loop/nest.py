@@ -1,0 +1,265 @@
+"""What a loop nest is made of."""
+
+from abc import ABC
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from xdsl.dialects.builtin import MemRefType, VectorType, i1
+from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    traits_def,
+)
+from xdsl.traits import NoTerminator
+
+from ...errors import InputError, ModelError
+from ..attributes import layout_of
+from ..functions import CONVERSIONS, FUNCTIONS, evaluate
+from ..graph.stage import require_same, yielded
+from ..interfaces import Machine
+from ..locations import node_names
+from ..numbers import IntAttr, NumberAttr, WordAttr
+from ..tensors import Array, dtype_of, require, shape_of, size_of
+from .syntax import INDEX, IndexedOp, LowOp
+
+
+class _Break(Exception):
+    pass
+
+
+@irdl_op_definition
+class ForOp(LowOp):
+    """Counts from 0. With `unroll`, the C compiler writes out that many iterations."""
+
+    name = "loop.for"
+    RESULTS: ClassVar[int | None] = 0
+    count = prop_def(IntAttr)
+    unroll = opt_prop_def(IntAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def check(self) -> None:
+        require(self.body.block.arg_types == (INDEX,), "a loop has one counter")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        for counter in range(self.count.data):
+            try:
+                machine.run(self.body, counter)
+            except _Break:
+                break
+        return ()
+
+
+@irdl_op_definition
+class BreakOp(LowOp):
+    """Leaves the nearest loop."""
+
+    name = "loop.break"
+    RESULTS: ClassVar[int | None] = 0
+
+    def check(self) -> None:
+        parent = self.parent_op()
+        while isinstance(parent, IfOp):
+            parent = parent.parent_op()
+        require(isinstance(parent, ForOp), "there is no loop to leave")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        raise _Break
+
+
+@irdl_op_definition
+class IfOp(LowOp):
+    """Runs its first region if all of its operands are true. If it has a result, both regions yield."""
+
+    name = "loop.if"
+    ARGUMENTS: ClassVar[int | None] = None
+    RESULTS: ClassVar[int | None] = None
+    then = region_def("single_block")
+    otherwise = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def check(self) -> None:
+        require({value.type for value in self.values} == {i1}, "the conditions must be scalars of type i1")
+        for region in self.regions if self.results else ():
+            require_same(yielded(region), self.results, "what each side yields")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return machine.run(self.then if all(operands) else self.otherwise)
+
+
+@irdl_op_definition
+class IndexOp(IndexedOp):
+    """The value of an expression: as an index, as an integer, or, as an i1, whether it is at least 0."""
+
+    name = "loop.index"
+
+    def check(self) -> None:
+        require(self.result.type == INDEX or dtype_of(self.result).kind in "biu", "the result must be an integer")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        value = self.position(operands)
+        if self.result.type == INDEX:
+            return (value,)
+        return (np.asarray(value >= 0 if self.result.type == i1 else value).astype(dtype_of(self.result)),)
+
+
+@irdl_op_definition
+class LookupOp(LowOp):
+    """An integer from the data as an index. Negative ones count from `size`; one out of range fails the kernel."""
+
+    name = "loop.lookup"
+    ARGUMENTS: ClassVar[int | None] = 1
+    size = prop_def(IntAttr)
+
+    def check(self) -> None:
+        is_integer = not shape_of(self.values[0]) and dtype_of(self.values[0]).kind in "iu"
+        require(is_integer and self.result.type == INDEX, "a lookup turns one integer into an index")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        if not -self.size.data <= int(operands[0]) < self.size.data:
+            raise InputError(f"{', '.join(node_names(self))}: an index is outside 0 to {self.size.data - 1}")
+        return (int(operands[0]) % self.size.data,)
+
+
+@irdl_op_definition
+class LiteralOp(LowOp):
+    """A number. With `first`, a vector has it in only that many lanes, and zero in the rest."""
+
+    name = "loop.literal"
+    value = prop_def(NumberAttr)
+    first = opt_prop_def(IntAttr)
+
+    def check(self) -> None:
+        self.value.value(dtype_of(self.result))
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        array = np.full(shape_of(self.result), self.value.value(dtype_of(self.result)))
+        if self.first is not None:
+            array[self.first.data :] = 0
+        return (array,)
+
+
+@irdl_op_definition
+class ApplyOp(LowOp):
+    """A row of the table of elementwise functions, or a conversion."""
+
+    name = "loop.apply"
+    ARGUMENTS: ClassVar[int | None] = None
+    function = prop_def(WordAttr)
+
+    def check(self) -> None:
+        name = self.function.data
+        require(name in FUNCTIONS or name in CONVERSIONS, f"there is no function {name}")
+        require({*map(shape_of, self.values)} == {shape_of(self.result)}, "operands and result differ in lanes")
+        if name in FUNCTIONS:
+            dtype = FUNCTIONS[name].result_dtype([dtype_of(value) for value in self.values])
+            require(dtype == dtype_of(self.result), f"the result must be of {dtype}")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return (evaluate(self.function.data, dtype_of(self.result), *operands),)
+
+
+@irdl_op_definition
+class SplatOp(LowOp):
+    """A scalar in every lane."""
+
+    name = "loop.splat"
+    ARGUMENTS: ClassVar[int | None] = 1
+
+    def check(self) -> None:
+        _require_lane_of(self.values[0], self.result)
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return (np.full(shape_of(self.result), operands[0]),)
+
+
+@irdl_op_definition
+class HalfOp(LowOp):
+    """The lower (`part` 0) or upper half of a vector's lanes; of two lanes, a scalar."""
+
+    name = "loop.half"
+    ARGUMENTS: ClassVar[int | None] = 1
+    part = prop_def(IntAttr)
+
+    def check(self) -> None:
+        halves = size_of(self.values[0]) == 2 * size_of(self.result) and self.part.data in (0, 1)
+        require(halves and dtype_of(self.values[0]) == dtype_of(self.result), "the result must be half of the operand")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return (operands[0].reshape(2, *shape_of(self.result))[self.part.data, ...],)
+
+
+def _require_lane_of(scalar: SSAValue, vector: SSAValue) -> None:
+    fits = isinstance(vector.type, VectorType) and not shape_of(scalar) and dtype_of(scalar) == dtype_of(vector)
+    require(fits, f"{scalar.type} is not a lane of {vector.type}")
+
+
+class AccessOp(IndexedOp, ABC):
+    """Reads or writes a buffer at an offset in elements. A vector's lanes lie `stride` apart (1 by default), and
+    only the `first` few take part, if that is given."""
+
+    stride = opt_prop_def(IntAttr)
+    first = opt_prop_def(IntAttr)
+
+    @property
+    def value(self) -> SSAValue:
+        return self.results[0] if self.results else self.values[1]
+
+    @property
+    def lanes(self) -> int:
+        return size_of(self.value) if self.first is None else self.first.data
+
+    @property
+    def step(self) -> int:
+        return 1 if self.stride is None else self.stride.data
+
+    def check(self) -> None:
+        buffer = self.values[0]
+        require(isinstance(buffer.type, MemRefType), "the first operand must be a buffer")
+        require(dtype_of(buffer) == dtype_of(self.value), f"a buffer of {dtype_of(buffer)} holds no {self.value.type}")
+        require(0 < self.lanes <= size_of(self.value), f"{self.value.type} has no {self.lanes} lanes")
+        require(self.variables or 0 <= self.at.data.constant < layout_of(buffer).span, "the offset is out of range")
+
+    def places(self, operands: Sequence[Any]) -> Array:
+        places = self.position(operands) + self.step * np.arange(self.lanes)
+        if places.min() < 0 or places.max() >= len(operands[0]):
+            raise ModelError(f"{self.name} touches element {places[-1]} of a buffer of {len(operands[0])}")
+        return places
+
+
+@irdl_op_definition
+class LoadOp(AccessOp):
+    name = "loop.load"
+    ARGUMENTS: ClassVar[int | None] = 1
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        value = np.zeros(size_of(self.result), operands[0].dtype)
+        value[: self.lanes] = operands[0][self.places(operands)]
+        return (value.reshape(shape_of(self.result)),)
+
+
+@irdl_op_definition
+class StoreOp(AccessOp):
+    name = "loop.store"
+    ARGUMENTS: ClassVar[int | None] = 2
+    RESULTS: ClassVar[int | None] = 0
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        operands[0][self.places(operands)] = operands[1].reshape(-1)[: self.lanes]
+        return ()
+
+
+@irdl_op_definition
+class PrefetchOp(IndexedOp):
+    """Asks for a cache line, which may lie outside the buffer."""
+
+    name = "loop.prefetch"
+    ARGUMENTS: ClassVar[int | None] = 1
+    RESULTS: ClassVar[int | None] = 0
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return ()

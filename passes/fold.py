@@ -1,0 +1,155 @@
+"""Fold constants, and simplify what is left.
+
+Batch normalisation, for one, disappears into the weights:
+
+    %c = graph.conv %x, %w                    %c = graph.conv %x, %w_scaled
+    %b = graph.add %c, %bias          ->      %y = graph.add %c, %bias_scaled_and_shifted
+    %s = graph.mul %b, %scale
+    %y = graph.add %s, %shift
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from ..dialects.graph import (
+    Computation,
+    ContractionOp,
+    ConvOp,
+    DequantizeOp,
+    ElementwiseOp,
+    GraphBuilder,
+    PadOp,
+    ReshapeOp,
+    SliceOp,
+    TransposeOp,
+    ViewOp,
+    constant_value,
+    splat_value,
+)
+from ..dialects.graph.builder import folded
+from ..dialects.locations import fused_location
+from ..dialects.numbers import IntsAttr
+from ..dialects.tensors import Array, Shape, dtype_of, same_tensor, shape_of
+from .rewriting import rewrite, rule
+
+
+@rule(Computation)
+def fold_constants(op: Computation, build: GraphBuilder) -> SSAValue | None:
+    return None if (array := folded(op)) is None else build.constant(array)
+
+
+def moves_no_data(shape: Shape, axes: Sequence[int]) -> bool:
+    """Whether a transpose only moves axes of size 1, and so is a reshape."""
+    moved = [axis for axis in axes if shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+def _is_reshape(op: object) -> bool:
+    is_idle_transpose = isinstance(op, TransposeOp) and moves_no_data(shape_of(op.input), op.axes.data)
+    return is_idle_transpose or isinstance(op, ReshapeOp)
+
+
+@rule(ViewOp)
+def merge_views(op: ViewOp, build: GraphBuilder) -> SSAValue | None:
+    inner = op.input.owner
+    if isinstance(op, TransposeOp) and isinstance(inner, TransposeOp):
+        return build.transpose(inner.input, [inner.axes.data[axis] for axis in op.axes.data])
+    if isinstance(op, SliceOp) and isinstance(inner, SliceOp):
+        pairs = zip(inner.ranges, op.ranges, strict=True)
+        return build.slice(inner.input, [a[b.start :: b.step][: len(b)] for a, b in pairs])
+    if isinstance(inner, ViewOp) and _is_reshape(op) and _is_reshape(inner):
+        return build.reshape(inner.input, op.shape)
+    return op.input if _is_reshape(op) and same_tensor(op.input, op.result) else None
+
+
+@rule(TransposeOp)
+def transpose_quantized_weights(op: TransposeOp, build: GraphBuilder) -> SSAValue | None:
+    weights = op.input.owner
+    if not isinstance(weights, DequantizeOp) or any(constant_value(value) is None for value in weights.inputs):
+        return None
+    rank = len(op.shape)
+    ranked = [build.reshape(value, (1,) * (rank - len(shape_of(value))) + shape_of(value)) for value in weights.inputs]
+    build.location = weights.location
+    return build.add(weights.rebuilt([build.transpose(value, op.axes.data) for value in ranked]))
+
+
+@rule(ElementwiseOp)
+def simplify_arithmetic(op: ElementwiseOp, build: GraphBuilder) -> SSAValue | None:
+    if len(op.inputs) != 2:
+        return None
+    x, y = op.inputs
+    if op.FUNCTION in ("add", "mul") and constant_value(x) is not None and constant_value(y) is None:
+        return build.apply(op.FUNCTION, y, x)
+    if (number := splat_value(y)) is None or not same_tensor(x, op.result):
+        return None
+    match op.FUNCTION, float(number):
+        case ("add" | "sub", 0) | ("mul" | "div" | "pow", 1):
+            return x
+        case "pow", 2:
+            return build.apply("mul", x, x)
+        case "pow", 3:
+            return build.apply("mul", build.apply("mul", x, x), x)
+        case "pow", 0.5:
+            return build.apply("sqrt", x)
+        case _:
+            return None
+
+
+def _per_channel(op: ElementwiseOp) -> Array | None:
+    """The second operand, if it is a finite constant with at most one value for each channel of the first."""
+    array = constant_value(op.inputs[1])
+    if array is None or not same_tensor(op.inputs[0], op.result) or array.size not in (1, *array.shape[-1:]):
+        return None
+    return array.reshape(-1) if np.isfinite(array).all() else None
+
+
+@rule(ElementwiseOp)
+def fold_into_weights(op: ElementwiseOp, build: GraphBuilder) -> SSAValue | None:
+    """(x * w + bias) * scale and (x * w + bias) + shift are again of the form x * w + bias."""
+    if op.FUNCTION not in ("add", "mul") or dtype_of(op.result) not in (np.float32, np.float64):
+        return None
+    product, bias, absorbed = op.inputs[0], None, [op]
+    if isinstance(adder := product.owner, ElementwiseOp) and adder.FUNCTION == "add" and product.has_one_use():
+        if (bias := _per_channel(adder)) is None:
+            return None
+        product, absorbed = adder.inputs[0], [adder, op]
+    layer, number = product.owner, _per_channel(op)
+    if not isinstance(layer, ContractionOp) or not product.has_one_use() or number is None:
+        return None
+    build.location = fused_location([layer, *absorbed])
+    if op.FUNCTION == "add":
+        return None if bias is None else build.apply("add", product, bias + number)
+    if (weights := constant_value(layer.inputs[1])) is None:
+        return None
+    scaled = build.add(layer.rebuilt([layer.inputs[0], build.constant(weights * number)]))
+    return scaled if bias is None else build.apply("add", scaled, bias * number)
+
+
+@rule(ConvOp)
+def fold_padding(op: ConvOp, build: GraphBuilder) -> SSAValue | None:
+    pad = op.inputs[0].owner
+    if not isinstance(pad, PadOp) or pad.fill != op.fill:
+        return None
+    before, after = pad.before.data, pad.after.data
+    if any(side[axis] for side in (before, after) for axis in (0, -1)):
+        return None
+    wider = {"before": np.add(before[1:-1], op.before.data), "after": np.add(after[1:-1], op.after.data)}
+    build.location = fused_location([op, pad])
+    return build.add(op.rebuilt([pad.input, op.inputs[1]], **{k: IntsAttr.of(v) for k, v in wider.items()}))
+
+
+RULES = (fold_constants, merge_views, transpose_quantized_weights, simplify_arithmetic, fold_into_weights, fold_padding)
+
+
+@dataclass(frozen=True)
+class FoldPass(ModulePass):
+    name = "fold"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        rewrite(op, *RULES)

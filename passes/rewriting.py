@@ -1,0 +1,62 @@
+"""Rewrites of `graph` ops, written as plain functions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import GreedyRewritePatternApplier, PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.transforms.common_subexpression_elimination import cse
+
+from ..dialects.graph import GraphBuilder, StageOp
+from ..dialects.kernel import CompiledStageOp, KernelOp
+from ..dialects.module import main_function
+
+OpT = TypeVar("OpT", bound=Operation)
+
+
+@dataclass
+class Rule(RewritePattern, Generic[OpT]):
+    """Replaces an op by the value that `replacement` builds, unless that returns None having built nothing."""
+
+    kind: type[OpT]
+    replacement: Callable[[OpT, GraphBuilder], SSAValue | None]
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if not isinstance(op, self.kind) or isinstance(op.parent_op(), KernelOp):
+            return
+        if (value := self.replacement(op, GraphBuilder(rewriter, op.location))) is not None:
+            rewriter.replace(op, [], [value])
+
+
+def rule(kind: type[OpT]) -> Callable[[Callable[[OpT, GraphBuilder], SSAValue | None]], Rule[OpT]]:
+    return lambda replacement: Rule(kind, replacement)
+
+
+def _apply(parent: Operation, rules: tuple[RewritePattern, ...]) -> None:
+    walker = PatternRewriteWalker(GreedyRewritePatternApplier(list(rules)))
+    walker.rewrite_region(parent.regions[0])
+    cse(parent.regions[0])
+
+
+def stages(module: ModuleOp) -> list[StageOp]:
+    return [op for op in main_function(module).body.block.ops if isinstance(op, StageOp)]
+
+
+def is_partitioned(module: ModuleOp) -> bool:
+    """Whether the module has stages, or has already been lowered past them."""
+    return bool(stages(module)) or any(op.dialect_name() == "loop" for op in main_function(module).body.block.ops)
+
+
+def rewrite(module: ModuleOp, *rules: RewritePattern) -> None:
+    """Apply rules to the model until none fits. They must not undo one another. Once there are stages, do nothing."""
+    if not is_partitioned(module):
+        _apply(main_function(module), rules)
+
+
+def rewrite_compiled_stages(module: ModuleOp, *rules: RewritePattern) -> None:
+    """Apply rules in the stages that become CPU kernels, up to the time when their ops are fused."""
+    for stage in stages(module):
+        if isinstance(stage, CompiledStageOp) and not any(isinstance(op, KernelOp) for op in stage.walk()):
+            _apply(stage, rules)
