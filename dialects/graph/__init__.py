@@ -11,6 +11,7 @@ from .composite import CompositeOp, DequantizeOp, QuantizeOp, SoftmaxOp
 from .control import IfOp, LoopOp
 from .elementwise import ELEMENTWISE_OPS, BitcastOp, CastOp, ElementwiseOp
 from .host import HostOp
+from .integer import LookupOp, ObservedOp, RequantizeOp
 from .movement import BroadcastOp, ConcatOp, GatherOp, PadOp, ReshapeOp, SliceOp, TransposeOp, ViewOp
 from .ordered import ArgsortOp, CumulateOp, OrderedOp, ScatterOp
 from .primitive import Computation, ConstantOp, Primitive, constant_value, splat_value
@@ -20,9 +21,9 @@ from .stage import CpuStageOp, StageOp, YieldOp, yielded
 __all__ = [
     "ELEMENTWISE_OPS", "ArgsortOp", "BitcastOp", "BroadcastOp", "CastOp", "CompositeOp", "Computation", "ConcatOp",
     "ConstantOp", "ContractionOp", "ConvOp", "CpuStageOp", "CumulateOp", "DequantizeOp", "ElementwiseOp", "GatherOp",
-    "Graph", "GraphBuilder", "HostOp", "IfOp", "LoopOp", "MatmulOp", "OrderedOp", "PadOp", "PoolOp", "Primitive",
-    "QuantizeOp", "ReduceOp", "ReducingOp", "ReshapeOp", "ScatterOp", "SliceOp", "SoftmaxOp", "StageOp", "TransposeOp",
-    "ViewOp", "Window", "YieldOp", "constant_value", "splat_value", "yielded",
+    "Graph", "GraphBuilder", "HostOp", "IfOp", "LookupOp", "LoopOp", "MatmulOp", "ObservedOp", "OrderedOp", "PadOp",
+    "PoolOp", "Primitive", "QuantizeOp", "ReduceOp", "ReducingOp", "RequantizeOp", "ReshapeOp", "ScatterOp", "SliceOp",
+    "SoftmaxOp", "StageOp", "TransposeOp", "ViewOp", "Window", "YieldOp", "constant_value", "splat_value", "yielded",
 ]  # fmt: skip
 
 Graph = Dialect(
@@ -34,6 +35,7 @@ Graph = Dialect(
         *(ReshapeOp, TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp),
         *(MatmulOp, ConvOp, ReduceOp, PoolOp),
         *(SoftmaxOp, QuantizeOp, DequantizeOp),
+        *(RequantizeOp, LookupOp, ObservedOp),
         *(ScatterOp, ArgsortOp, CumulateOp),
         *(IfOp, LoopOp, HostOp),
         *(CpuStageOp, YieldOp),

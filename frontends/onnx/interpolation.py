@@ -1,0 +1,87 @@
+"""Reading an image between its pixels, at coordinates that are known only at run time."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ...dialects.tensors import dtype_of, shape_of
+from .context import Context, rank_of
+
+
+class Taps(NamedTuple):
+    """The pixels that make up each sample. The last axis counts them."""
+
+    positions: SSAValue
+    weights: SSAValue
+
+
+def with_axis(g: Context, x: SSAValue) -> SSAValue:
+    return g.reshape(x, (*shape_of(x), 1))
+
+
+def clamp(g: Context, x: SSAValue, low: float, high: float) -> SSAValue:
+    """NaN becomes `low`, so that the result is always safe as an index."""
+    return g.apply("smaller", g.apply("larger", x, low), high)
+
+
+def between(g: Context, x: SSAValue, low: float, high: float) -> SSAValue:
+    return g.apply("and", g.apply("less_equal", low, x), g.apply("less_equal", x, high))
+
+
+def axis_taps(g: Context, coordinates: SSAValue, mode: str) -> Taps:
+    """The nearest, linear or cubic neighbours along one axis. Their positions are floats, and may be outside."""
+    at = with_axis(g, coordinates)
+    if mode == "nearest":
+        return Taps(g.apply("round", at), g.constant(np.ones([1] * rank_of(at)), dtype_of(at)))
+    positions = g.apply("add", g.apply("floor", at), np.arange(2) if mode == "linear" else np.arange(-1, 3))
+    distance = g.apply("abs", g.apply("sub", positions, at))
+    if mode == "linear":
+        return Taps(positions, g.apply("sub", 1, distance))
+    weights = g.constant(0, dtype_of(at))
+    inner, outer = cubic_polynomials(-0.75)
+    for coefficients in zip(outer, inner, inner, outer, strict=True):
+        weights = g.apply("add", g.apply("mul", weights, distance), np.array(coefficients))
+    return Taps(positions, weights)
+
+
+def cubic_polynomials(a: float) -> tuple[list[float], list[float]]:
+    """Keys' kernel for distances up to 1, and from 1 to 2, the highest power first."""
+    return [a + 2, -a - 3, 0, 1], [a, -5 * a, 8 * a, -4 * a]
+
+
+def zero_outside(g: Context, taps: Taps, size: int) -> Taps:
+    return Taps(taps.positions, g.apply("select", between(g, taps.positions, 0, size - 1), taps.weights, 0))
+
+
+def joint_taps(g: Context, axes: Sequence[Taps], shape: Sequence[int]) -> Taps:
+    """All combinations of the axes' taps, as integer positions in the flattened image. The edges repeat outward."""
+    positions, weights = g.constant(0, np.int32), g.constant(1, dtype_of(axes[0].weights))
+    for axis, (taps, size) in enumerate(zip(axes, shape, strict=True)):
+
+        def spread(x: SSAValue, axis: int = axis) -> SSAValue:
+            *samples, count = shape_of(x)
+            return g.reshape(x, [*samples, *(count if other == axis else 1 for other in range(len(axes)))])
+
+        inside = g.cast(clamp(g, taps.positions, 0, size - 1), np.int32)
+        positions = g.apply("add", g.apply("mul", positions, size), spread(inside))
+        weights = g.apply("mul", weights, spread(taps.weights))
+    full = shape_of(positions)
+    flat = (*full[: -len(axes)], prod(full[-len(axes) :]))
+    return Taps(g.reshape(positions, flat), g.reshape(g.broadcast(weights, full), flat))
+
+
+def weighted_pixels(g: Context, pixels: SSAValue, taps: Taps) -> SSAValue:
+    """Pixels [n, position, channel] and taps [n, ..., tap] give [n, ..., tap, channel], not yet summed."""
+    batch, *samples = shape_of(taps.positions)
+    picked = g.gather(pixels, g.reshape(taps.positions, (batch, prod(samples), 1)), 1)
+    return g.apply("mul", g.reshape(picked, (batch, *samples, shape_of(pixels)[2])), with_axis(g, taps.weights))
+
+
+def interpolate(g: Context, pixels: SSAValue, taps: Taps) -> SSAValue:
+    """As `weighted_pixels`, summed over the taps."""
+    terms = weighted_pixels(g, pixels, taps)
+    *samples, _, channels = shape_of(terms)
+    return g.reshape(g.reduce(terms, "add", [len(samples)]), (*samples, channels))

@@ -1,0 +1,221 @@
+"""Convolutions. `graph.conv` is channels-last, and a pass cancels the transposes between neighbours."""
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ....dialects.graph import Window
+from ....dialects.tensors import Shape, dtype_of, shape_of
+from ..context import Context, check, rank_of
+from ..interpolation import Taps, axis_taps, interpolate, joint_taps, with_axis, zero_outside
+from ..registry import operator
+from ..windows import (
+    Ints,
+    along,
+    at_least_single,
+    channels_first,
+    channels_last,
+    extents,
+    per_axis,
+    sliding_window,
+    spatial_shape,
+    split_padding,
+    tap_positions,
+)
+
+
+def kernel_of(weights: SSAValue, declared: Ints) -> Shape:
+    kernel = shape_of(weights)[2:]
+    check(not declared or tuple(declared) == kernel, f"kernel_shape is {list(declared)}, but the weights have {kernel}")
+    return kernel
+
+
+def filters_last(g: Context, weights: SSAValue) -> SSAValue:
+    """[k, c, *window] as [*window, c, k]."""
+    return g.transpose(weights, [*range(2, rank_of(weights)), 1, 0])
+
+
+def _checked_bias(bias: SSAValue, filters: int) -> SSAValue:
+    check(shape_of(bias) == (filters,), f"the bias has shape {shape_of(bias)}, but there are {filters} filters")
+    return bias
+
+
+def _convolve(
+    g: Context, x: SSAValue, weights: SSAValue, bias: SSAValue | None, window: Window, groups: int
+) -> SSAValue:
+    y = g.conv(
+        channels_last(g, x),
+        weights,
+        strides=window.strides,
+        dilations=window.dilations,
+        before=window.before,
+        after=window.after,
+        groups=groups,
+    )
+    return y if bias is None else g.apply("add", y, _checked_bias(bias, shape_of(y)[-1]))
+
+
+@operator("Conv")
+def conv(
+    g: Context,
+    x: SSAValue,
+    weights: SSAValue,
+    bias: SSAValue | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SSAValue:
+    window = sliding_window(spatial_shape(x), kernel_of(weights, kernel_shape), auto_pad, dilations, pads, strides)
+    return channels_first(g, _convolve(g, x, filters_last(g, weights), bias, window, group))
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    g: Context,
+    x: SSAValue,
+    weights: SSAValue,
+    bias: SSAValue | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SSAValue:
+    """Output `q * stride + phase` is an ordinary convolution's output `q`, with filters of its own for each phase."""
+    shape, rank = spatial_shape(x), rank_of(x) - 2
+    batch, channels = shape_of(x)[:2]
+    window = sliding_window(shape, kernel_of(weights, kernel_shape), auto_pad, dilations, pads, strides)
+    check(
+        shape_of(weights)[0] == channels, f"the input has {channels} channels, but the weights are {shape_of(weights)}"
+    )
+    check(group > 0 and channels % group == 0, f"{channels} channels do not make {group} groups")
+    steps = np.array(window.strides)
+    full = (np.array(shape) - 1) * steps + extents(window) + per_axis(output_padding, rank, 0, "output_padding")
+    if output_shape or auto_pad.startswith("SAME"):
+        sizes = np.array(per_axis(output_shape[-rank:], rank, 1, "output_shape") if output_shape else shape * steps)
+        starts = np.array(split_padding((full - sizes).tolist(), auto_pad)[0])
+    else:
+        sizes, starts = full - window.before - window.after, np.array(window.before)
+    check(sizes.min() > 0, f"the padding leaves an output of {sizes.tolist()}")
+
+    filters, phases = shape_of(weights)[1], prod(window.strides)
+    phased, inner = _phase_filters(g, weights, window, group)
+    reach = np.array(extents(inner)) - 1
+    first, last = np.minimum(starts // steps, reach), (starts + sizes - 1) // steps
+    inner = replace(inner, before=tuple(reach - first), after=tuple(np.maximum(last + 1 - shape, 0)))
+    if bias is not None:
+        bias = g.reshape(_checked_bias(bias, group * filters), (group, 1, filters))
+        bias = g.reshape(g.broadcast(bias, (group, phases, filters)), [group * phases * filters])
+    y = _convolve(g, x, phased, bias, inner, group)
+
+    counts = shape_of(y)[1:-1]
+    y = g.reshape(y, (batch, *counts, group, *window.strides, filters))
+    interleaved = [axis for spatial in range(1, rank + 1) for axis in (spatial, spatial + rank + 1)]
+    y = g.transpose(y, [0, *interleaved, rank + 1, 2 * rank + 2])
+    y = g.reshape(y, (batch, *(counts * steps).tolist(), group * filters))
+    kept = [range(start, start + size) for start, size in zip(starts - first * steps, sizes, strict=True)]
+    return channels_first(g, g.slice(y, [range(batch), *kept, range(group * filters)]))
+
+
+def _phase_filters(g: Context, weights: SSAValue, window: Window, groups: int) -> tuple[SSAValue, Window]:
+    """Weights [groups * c, k, *window] as [*taps, c, groups * phases * k], and the unpadded window of those taps."""
+    channels, filters = shape_of(weights)[:2]
+    rank = len(window.sizes)
+    weights = g.pad(weights, [0] * (rank + 2), [0, 0, *[1] * rank])
+    taps: list[int] = []
+    dilations: list[int] = []
+    for axis, (size, stride, dilation) in enumerate(zip(window.sizes, window.strides, window.dilations, strict=True)):
+        dilations.append(dilation // stride if dilation % stride == 0 else 1)
+        taps.append((size - 1) * dilation // (stride * dilations[-1]) + 1)
+        offsets = np.add.outer(np.arange(taps[-1])[::-1] * stride * dilations[-1], np.arange(stride))
+        # A phase that has no weight at some tap takes the zero that was padded on.
+        picked = np.where(offsets % dilation == 0, np.minimum(offsets // dilation, size), size)
+        weights = g.gather(weights, g.constant(picked.reshape(along(axis + 2, rank + 2))), axis + 2)
+    pairs = [size for pair in zip(taps, window.strides, strict=True) for size in pair]
+    weights = g.reshape(weights, (groups, channels // groups, filters, *pairs))
+    weights = g.transpose(weights, [*range(3, 3 + 2 * rank, 2), 1, 0, *range(4, 4 + 2 * rank, 2), 2])
+    weights = g.reshape(weights, (*taps, channels // groups, groups * prod(window.strides) * filters))
+    return weights, Window(tuple(taps), (1,) * rank, tuple(dilations), (0,) * rank, (0,) * rank)
+
+
+@operator("DeformConv")
+def deform_conv(
+    g: Context,
+    x: SSAValue,
+    weights: SSAValue,
+    offsets: SSAValue,
+    bias: SSAValue | None = None,
+    mask: SSAValue | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SSAValue:
+    """Samples the input under every displaced tap, and convolves the samples."""
+    shape, rank = spatial_shape(x), rank_of(x) - 2
+    batch, channels = shape_of(x)[:2]
+    window = sliding_window(shape, kernel_of(weights, kernel_shape), "NOTSET", dilations, pads, strides)
+    check(offset_group > 0 and channels % offset_group == 0, f"{channels} channels do not make {offset_group} groups")
+    counts, images = window.positions(shape), batch * offset_group
+    taps, places = prod(window.sizes), prod(counts)
+    expected = (batch, offset_group * taps * rank, *counts)
+    check(shape_of(offsets) == expected, f"the offsets have shape {shape_of(offsets)}, not {expected}")
+
+    offsets = g.reshape(at_least_single(g, offsets), (images, taps, rank, places))
+    tap_at, place_at = np.indices(window.sizes).reshape(rank, -1, 1), np.indices(counts).reshape(rank, 1, -1)
+    axes: list[Taps] = []
+    for axis, positions in enumerate(tap_positions(window, shape)):
+        offset = g.reshape(g.slice_axis(offsets, 2, range(axis, axis + 1)), (images, taps, places))
+        at = g.apply("add", offset, positions[place_at[axis], tap_at[axis]])
+        axes.append(zero_outside(g, axis_taps(g, at, "linear"), shape[axis]))
+    pixels = g.reshape(at_least_single(g, x), (images, channels // offset_group, prod(shape)))
+    samples = g.cast(interpolate(g, channels_last(g, pixels), joint_taps(g, axes, shape)), dtype_of(x))
+    if mask is not None:
+        samples = g.apply("mul", samples, with_axis(g, g.reshape(mask, (images, taps, places))))
+
+    samples = g.reshape(samples, (batch, offset_group, taps, places, channels // offset_group))
+    samples = g.reshape(g.transpose(samples, [0, 1, 4, 3, 2]), (batch, channels, places, taps))
+    filters = g.reshape(filters_last(g, weights), (1, taps, *shape_of(weights)[1::-1]))
+    y = _convolve(g, samples, filters, bias, sliding_window((places, taps), (1, taps)), group)
+    return channels_first(g, g.reshape(y, (batch, *counts, shape_of(weights)[0])))
+
+
+@operator("Col2Im")
+def col2im(
+    g: Context,
+    x: SSAValue,
+    image_shape: SSAValue,
+    block_shape: SSAValue,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SSAValue:
+    """Each pixel gathers from the blocks that cover it, one axis at a time."""
+    shape = tuple(g.ints(image_shape, "image_shape"))
+    window = sliding_window(shape, g.ints(block_shape, "block_shape"), "NOTSET", dilations, pads, strides)
+    check(rank_of(x) == 3, f"the input must have 3 axes, but is {shape_of(x)}")
+    rank, outer = len(shape), (shape_of(x)[0], shape_of(x)[1] // prod(window.sizes))
+    counts = window.positions(shape)
+    x = g.pad(g.reshape(x, (*outer, *window.sizes, *counts)), [0] * (2 + 2 * rank), [0] * (2 + rank) + [1] * rank)
+    for axis, positions in enumerate(tap_positions(window, shape)):
+        block, tap = np.nonzero((positions >= 0) & (positions < shape[axis]))
+        covering = np.full((window.sizes[axis], shape[axis]), counts[axis])
+        covering[tap, positions[block, tap]] = block
+        laid_out = [1] * rank_of(x)
+        laid_out[2 + axis], laid_out[2 + rank + axis] = covering.shape
+        x = g.reduce(g.gather(x, g.constant(covering.reshape(laid_out)), 2 + rank + axis), "add", [2 + axis])
+    return g.reshape(x, (*outer, *shape))

@@ -1,0 +1,177 @@
+"""Pools, their inverse, and normalisation across neighbouring channels."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ....dialects.graph import PoolOp, ScatterOp, Window
+from ....dialects.tensors import Array, Shape, dtype_of, shape_of, size_of
+from ..context import Context, check, rank_of
+from ..registry import operator
+from ..windows import Ints, along, at_least_single, extents, sliding_window, spatial_shape, tap_positions
+
+
+def _rounded_up(window: Window, shape: Shape) -> Window:
+    """`ceil_mode` adds a last window that hangs over the end, unless it would start in the padding."""
+    after: list[int] = []
+    for length, extent, stride, start, end in zip(
+        shape, extents(window), window.strides, window.before, window.after, strict=True
+    ):
+        last = -(-(start + length + end - extent) // stride) * stride
+        last -= stride * (last >= start + length)
+        after.append(max(last + extent - start - length, 0))
+    return replace(window, after=tuple(after))
+
+
+def _pool(g: Context, x: SSAValue, by: str, window: Window) -> SSAValue:
+    ones = [(1, 1, *values) for values in (window.sizes, window.strides, window.dilations)]
+    zeros = [(0, 0, *values) for values in (window.before, window.after)]
+    return g.add(PoolOp(x, by, Window(*ones, *zeros)))
+
+
+@operator("MaxPool")
+def max_pool(
+    g: Context,
+    x: SSAValue,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+) -> tuple[SSAValue, SSAValue | None]:
+    window = sliding_window(spatial_shape(x), kernel_shape, auto_pad, dilations, pads, strides)
+    window = _rounded_up(window, spatial_shape(x)) if ceil_mode else window
+    y = _pool(g, x, "max", window)
+    return y, _places_of_maxima(g, x, y, window, storage_order) if g.wants(1) else None
+
+
+def _places_of_maxima(g: Context, x: SSAValue, maxima: SSAValue, window: Window, storage_order: int) -> SSAValue:
+    """The first element of each window that equals its maximum, as a position in the whole of `x`."""
+    shape, rank, planes = spatial_shape(x), rank_of(x) - 2, prod(shape_of(x)[:2])
+    seen: list[Array] = []
+    for axis, positions in enumerate(tap_positions(window, shape)):
+        # A tap in the padding looks at its window's first real element instead.
+        is_inside = (positions >= 0) & (positions < shape[axis])
+        first = np.take_along_axis(positions, is_inside.argmax(1, keepdims=True), 1)
+        others = [other for other in range(2 * rank) if other % rank != axis]
+        seen.append(np.expand_dims(np.where(is_inside, positions, first), others))
+    places = g.constant(np.ravel_multi_index(seen, shape, "clip").reshape(1, -1, prod(window.sizes)), np.int64)
+    values = g.gather(g.reshape(x, (planes, prod(shape), 1)), places, 1)
+    best = g.apply("equal", values, g.reshape(maxima, (planes, shape_of(places)[1], 1)))
+    best = g.apply("or", best, g.apply("not_equal", values, values))
+    found = g.reduce(g.apply("select", best, places, prod(shape) - 1), "min", [2])
+    if storage_order:
+        found = g.gather(
+            g.constant(np.arange(prod(shape)).reshape(shape[::-1]).T.reshape(1, -1, 1), np.int64), found, 1
+        )
+    return g.reshape(g.apply("add", found, np.arange(planes).reshape(-1, 1, 1) * prod(shape)), shape_of(maxima))
+
+
+@operator("AveragePool")
+def average_pool(
+    g: Context,
+    x: SSAValue,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SSAValue:
+    """Declared padding may count towards the divisor, but what `ceil_mode` adds never does."""
+    shape = spatial_shape(x)
+    declared = sliding_window(shape, kernel_shape, auto_pad, dilations, pads, strides)
+    window = _rounded_up(declared, shape) if ceil_mode else declared
+    sums = _pool(g, at_least_single(g, x), "add", window)
+    divisor = np.ones((), np.int64)
+    for axis, positions in enumerate(tap_positions(window, shape)):
+        before, after = (declared.before[axis], declared.after[axis]) if count_include_pad else (0, 0)
+        counts = ((positions >= -before) & (positions < shape[axis] + after)).sum(1)
+        is_uniform = len(set(counts.tolist())) == 1
+        divisor = divisor * (counts[0] if is_uniform else counts.reshape(along(axis + 2, rank_of(x))))
+    return g.cast(g.apply("mul", sums, 1 / np.maximum(divisor, 1)), dtype_of(x))
+
+
+def _norm(g: Context, x: SSAValue, p: float, total: Callable[[SSAValue], SSAValue]) -> SSAValue:
+    check(p > 0, f"p must be positive, not {p}")
+    wide = at_least_single(g, x)
+    if p == 2:
+        return g.cast(g.apply("sqrt", total(g.apply("mul", wide, wide))), dtype_of(x))
+    return g.cast(g.apply("pow", total(g.apply("pow", g.apply("abs", wide), p)), 1 / p), dtype_of(x))
+
+
+@operator("LpPool")
+def lp_pool(
+    g: Context,
+    x: SSAValue,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: float = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SSAValue:
+    window = sliding_window(spatial_shape(x), kernel_shape, auto_pad, dilations, pads, strides)
+    window = _rounded_up(window, spatial_shape(x)) if ceil_mode else window
+    return _norm(g, x, p, lambda powers: _pool(g, powers, "add", window))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(g: Context, x: SSAValue) -> SSAValue:
+    return g.reduce(x, "max", range(2, rank_of(x)))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(g: Context, x: SSAValue) -> SSAValue:
+    sums = g.reduce(at_least_single(g, x), "add", range(2, rank_of(x)))
+    count = prod(shape_of(x)[2:])
+    return g.cast(g.apply("mul", sums, 1 / count if count else np.nan), dtype_of(x))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(g: Context, x: SSAValue, *, p: float = 2) -> SSAValue:
+    return _norm(g, x, p, lambda powers: g.reduce(powers, "add", range(2, rank_of(x))))
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    g: Context,
+    x: SSAValue,
+    indices: SSAValue,
+    output_shape: SSAValue | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SSAValue:
+    window = sliding_window(spatial_shape(x), kernel_shape, pads=pads, strides=strides)
+    spatial = (np.array(spatial_shape(x)) - 1) * window.strides + window.sizes - window.before - window.after
+    shape = [*shape_of(x)[:2], *spatial.tolist()] if output_shape is None else g.ints(output_shape, "output_shape")
+    zeros = g.broadcast(g.constant(0, dtype_of(x)), [prod(shape)])
+    return g.reshape(g.add(ScatterOp(zeros, g.reshape(indices, [size_of(x)]), g.reshape(x, [size_of(x)]), 0)), shape)
+
+
+@operator("LRN")
+def local_response_norm(
+    g: Context, x: SSAValue, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> SSAValue:
+    rank, wide = rank_of(x), at_least_single(g, x)
+    check(rank > 1 and size > 0, "it needs a channel axis and a positive size")
+
+    def channels(value: int, others: int) -> Shape:
+        return tuple(value if axis == 1 else others for axis in range(rank))
+
+    window = Window(channels(size, 1), (1,) * rank, (1,) * rank, channels((size - 1) // 2, 0), channels(size // 2, 0))
+    squares = g.add(PoolOp(g.apply("mul", wide, wide), "add", window))
+    base = g.apply("add", g.apply("mul", squares, alpha / size), bias)
+    return g.cast(g.apply("mul", wide, g.apply("exp", g.apply("mul", g.apply("log", base), -beta))), dtype_of(x))

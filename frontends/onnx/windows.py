@@ -1,0 +1,84 @@
+"""What convolutions, pools and resampling share: ONNX's window attributes, and its channels-first layout."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ...dialects.graph import GraphBuilder, Window
+from ...dialects.tensors import Shape, dtype_of, shape_of
+from .context import check, rank_of
+
+Ints = Sequence[int]
+
+
+def channels_last(g: GraphBuilder, x: SSAValue) -> SSAValue:
+    return g.transpose(x, [0, *range(2, rank_of(x)), 1])
+
+
+def channels_first(g: GraphBuilder, x: SSAValue) -> SSAValue:
+    return g.transpose(x, [0, rank_of(x) - 1, *range(1, rank_of(x) - 1)])
+
+
+def spatial_shape(x: SSAValue) -> Shape:
+    check(rank_of(x) > 2, f"the input needs a batch, channels and at least one more axis, but is {shape_of(x)}")
+    return shape_of(x)[2:]
+
+
+def at_least_single(g: GraphBuilder, x: SSAValue) -> SSAValue:
+    """As a float that is wide enough for coordinates and for sums."""
+    return g.cast(x, np.promote_types(dtype_of(x), np.float32))
+
+
+def per_axis(values: Ints, count: int, least: int, name: str) -> Shape:
+    """An attribute with `count` values, which all default to the `least` that they may be."""
+    check(len(values) in (0, count), f"{name} must have {count} values, not {len(values)}")
+    check(min(values, default=least) >= least, f"{name} must be at least {least}, not {list(values)}")
+    return tuple(values) or (least,) * count
+
+
+def extents(window: Window) -> Shape:
+    return tuple((size - 1) * dilation + 1 for size, dilation in zip(window.sizes, window.dilations, strict=True))
+
+
+def split_padding(totals: Ints, auto_pad: str) -> tuple[Shape, Shape]:
+    """Before and after. SAME_UPPER puts the odd cell last."""
+    less = tuple(max(total, 0) // 2 for total in totals)
+    more = tuple((max(total, 0) + 1) // 2 for total in totals)
+    return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
+
+
+def sliding_window(
+    shape: Shape,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Window:
+    """The window that ONNX's attributes describe, over the spatial axes `shape`."""
+    rank = len(shape)
+    check(len(kernel_shape) == rank, f"the window has {len(kernel_shape)} axes, but the input has {rank} spatial ones")
+    check(auto_pad in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"auto_pad {auto_pad!r} is unknown")
+    sizes, steps = per_axis(kernel_shape, rank, 1, "kernel_shape"), per_axis(strides, rank, 1, "strides")
+    padding = per_axis(pads if auto_pad in ("", "NOTSET") else (), 2 * rank, 0, "pads")
+    window = Window(sizes, steps, per_axis(dilations, rank, 1, "dilations"), padding[:rank], padding[rank:])
+    if not auto_pad.startswith("SAME"):
+        return window
+    axes = zip(shape, steps, extents(window), strict=True)
+    totals = [(length - 1) // stride * stride + extent - length for length, stride, extent in axes]
+    return Window(sizes, steps, window.dilations, *split_padding(totals, auto_pad))
+
+
+def tap_positions(window: Window, shape: Shape) -> list[np.ndarray[tuple[int, int], np.dtype[np.int64]]]:
+    """For each axis, the input position of every [window, tap]. Those in the padding lie outside the shape."""
+    axes = zip(window.positions(shape), window.sizes, window.strides, window.dilations, window.before, strict=True)
+    return [
+        np.add.outer(np.arange(count) * stride - before, np.arange(size) * dilation)
+        for count, size, stride, dilation, before in axes
+    ]
+
+
+def along(axis: int, rank: int) -> list[int]:
+    """The shape that lays a vector along one axis."""
+    return [-1 if other == axis else 1 for other in range(rank)]
