@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..runtime.memory import dtype_named
 from ..runtime.native import available_cpus
@@ -25,14 +24,14 @@ def runtime_sources(program: Program) -> dict[str, str]:
     return {path.name: path.read_text(encoding="utf-8") for path in sorted(paths)}
 
 
-def weights_file(program: Program, spare: int = 0) -> Iterator[bytes | NDArray[np.uint8]]:
+def weights_file(program: Program, spare: int = 0) -> Iterator[bytes | memoryview]:
     """The weights in their layouts, packed one at a time, and then `spare` zeros."""
     position = 0
     for weight in sorted(program.manifest.weights, key=lambda weight: weight.offset):
         array = np.asarray(program.constants[weight.digest], dtype_named(weight.dtype)).reshape(weight.shape)
         if (packed := weight.layout.pack(array).view(np.uint8)).size:
             yield bytes(weight.offset - position)
-            yield packed
+            yield packed.data
             position = weight.offset + packed.size
     yield bytes(program.manifest.weight_bytes - position + spare)
 

@@ -125,7 +125,7 @@ class NativeCode:
         def run(workspace: Workspace, arguments: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
             results = [np.empty(shape, dtype) for shape, dtype in types]
             if entry(workspace.address, pointers(*[array.ctypes.data for array in (*arguments, *results)])):
-                nodes = ", ".join(map(repr, calls[workspace.context.failed_call].nodes))
+                nodes = ", ".join(map(repr, calls[int(workspace.context.failed_call)].nodes))
                 raise InputError(f"an index is out of range in node {nodes}. Check the inputs that it is computed from")
             return results
 

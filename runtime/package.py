@@ -23,7 +23,7 @@ IR = "model.mlir"
 LIBRARY = "model.so"
 WEIGHTS = "weights.bin"
 
-Contents = Iterable[bytes | NDArray[np.uint8]]
+Contents = Iterable[bytes | memoryview]
 """A file in pieces, so that a large one need never be whole in memory."""
 
 
@@ -46,7 +46,7 @@ class Package:
         return weight.layout.read(elements, weight.shape)
 
     def save(self, folder: Path) -> None:
-        write_folder(folder, self.manifest, {name: [contents] for name, contents in self.files.items()})
+        write_folder(folder, self.manifest, {name: [contents.data] for name, contents in self.files.items()})
 
 
 def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, Contents]) -> None:
@@ -61,7 +61,7 @@ def _write_file(path: Path, contents: Contents) -> dict[str, int | str]:
     digest = hashlib.sha256()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        for piece in map(memoryview, contents):
+        for piece in contents:
             digest.update(piece)
             file.write(piece)
         return {"bytes": file.tell(), "sha256": digest.hexdigest()}
@@ -75,9 +75,9 @@ def _format_manifest(document: Mapping[str, Any]) -> str:
     """JSON with a line for each tensor, stage, weight or file."""
 
     def format_value(value: Any) -> str:
-        if value and type(value) is tuple:
+        if value and value.__class__ is tuple:
             return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
-        if value and type(value) is dict:
+        if value and value.__class__ is dict:
             return "{\n" + ",\n".join(f"    {json.dumps(key)}: {json.dumps(value[key])}" for key in value) + "\n  }"
         return json.dumps(value)
 
