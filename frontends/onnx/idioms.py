@@ -1,0 +1,99 @@
+"""Small compositions that several operators share."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import reduce, wraps
+from math import prod
+from typing import Concatenate, ParamSpec
+
+import numpy as np
+from numpy.typing import DTypeLike
+from xdsl.ir import SSAValue
+
+from ...dialects.tensors import Array, dtype_of, shape_of
+from .context import Context, check, rank_of
+from .limits import check_shape
+
+Rest = ParamSpec("Rest")
+
+
+def widen(g: Context, x: SSAValue) -> SSAValue:
+    """As a float of at least single precision."""
+    return g.cast(x, np.promote_types(dtype_of(x), np.float32))
+
+
+def rounded_once(
+    function: Callable[Concatenate[Context, SSAValue, Rest], SSAValue],
+) -> Callable[Concatenate[Context, SSAValue, Rest], SSAValue]:
+    """The operator sees its first input widened, and its result goes back to that input's type."""
+
+    @wraps(function)
+    def widened(g: Context, x: SSAValue, /, *args: Rest.args, **kwargs: Rest.kwargs) -> SSAValue:
+        return g.cast(function(g, widen(g, x), *args, **kwargs), dtype_of(x))
+
+    return widened
+
+
+def combine(g: Context, function: str, values: Sequence[SSAValue]) -> SSAValue:
+    check(values, "it has no inputs")
+    return reduce(lambda a, b: g.apply(function, a, b), values)
+
+
+def scaled(g: Context, x: SSAValue, factor: float) -> SSAValue:
+    return x if factor == 1 else g.apply("mul", x, factor)
+
+
+def mean(g: Context, x: SSAValue, axes: Sequence[int]) -> SSAValue:
+    """The axes stay, with size 1."""
+    return g.apply("div", g.reduce(x, "add", axes), prod(shape_of(x)[axis] for axis in axes))
+
+
+def squeeze(g: Context, x: SSAValue, axes: Collection[int]) -> SSAValue:
+    return g.reshape(x, [size for axis, size in enumerate(shape_of(x)) if axis not in axes])
+
+
+def unsqueeze(g: Context, x: SSAValue, axes: Collection[int]) -> SSAValue:
+    """The axes are those of the result."""
+    sizes = iter(shape_of(x))
+    return g.reshape(x, [1 if axis in axes else next(sizes) for axis in range(rank_of(x) + len(axes))])
+
+
+def along(g: Context, vector: SSAValue, axis: int, rank: int) -> SSAValue:
+    """Shaped to broadcast from this axis on."""
+    return g.reshape(vector, (1,) * axis + shape_of(vector) + (1,) * (rank - axis - rank_of(vector)))
+
+
+def positions(g: Context, shape: Sequence[int], axis: int, dtype: DTypeLike = np.int64) -> SSAValue:
+    """0, 1, 2, ... along one axis of a shape, and size 1 on the others."""
+    check_shape(shape, "its result")
+    return along(g, g.constant(np.arange(shape[axis], dtype=np.dtype(dtype))), axis, len(shape))
+
+
+def take(g: Context, x: SSAValue, indices: SSAValue, axis: int) -> SSAValue:
+    """numpy's `take`: the axes of the indices replace one axis."""
+    shape, picks = shape_of(x), shape_of(indices)
+    outer, inner, count = shape[:axis], shape[axis + 1 :], max(len(picks), 1)
+    data = g.reshape(x, (*outer, *[1] * (count - 1), shape[axis], *inner))
+    taken = g.gather(data, along(g, indices, axis, rank_of(data)), axis + count - 1)
+    return g.reshape(taken, (*outer, *picks, *inner))
+
+
+def take_known(g: Context, x: SSAValue, indices: Array, axis: int) -> SSAValue:
+    """As `take`. Evenly spaced indices give a view."""
+    shape, size = shape_of(x), shape_of(x)[axis]
+    outside = indices[(indices < -size) | (indices >= size)]
+    check(not outside.size, f"index {outside[:1].sum()} is outside an axis of size {size}")
+    flat = indices.reshape(-1).astype(np.int64) % max(size, 1)
+    steps = np.diff(flat)
+    if not flat.size or (steps != steps[:1]).any():
+        return take(g, x, g.constant(flat.reshape(indices.shape)), axis)
+    first, step = int(flat[0]), int(steps[:1].sum())
+    picked = g.slice_axis(x, axis, range(first, first + step * flat.size, step) if step else range(first, first + 1))
+    outer, inner = shape[:axis], shape[axis + 1 :]
+    return g.reshape(g.broadcast(picked, (*outer, flat.size, *inner)), (*outer, *indices.shape, *inner))
+
+
+def split(g: Context, x: SSAValue, sizes: Sequence[int], axis: int) -> list[SSAValue]:
+    length = shape_of(x)[axis]
+    check(sum(sizes) == length and min(sizes, default=0) >= 0, f"cannot split {length} into {list(sizes)}")
+    ends = np.cumsum(sizes, dtype=int).tolist()
+    return [g.slice_axis(x, axis, range(end - size, end)) for size, end in zip(sizes, ends, strict=True)]

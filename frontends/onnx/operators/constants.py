@@ -1,0 +1,60 @@
+"""Operators whose results are known at compile time."""
+
+from collections.abc import Sequence
+from math import ceil
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ....dialects.graph import ConstantOp
+from ....dialects.numbers import Blob
+from ....dialects.tensors import Array, dtype_of, shape_of, size_of
+from ..context import Context, check, rank_of
+from ..idioms import positions
+from ..limits import check_shape
+from ..protos import dtype_from_onnx
+from ..registry import operator
+
+
+@operator("Constant")
+def constant(
+    g: Context, *, value: Array | Blob | None = None, sparse_value: Array | None = None, value_float: float | None = None,
+    value_floats: Sequence[float] | None = None, value_int: int | None = None, value_ints: Sequence[int] | None = None,
+) -> SSAValue:
+    given: list[Array | Blob] = [tensor for tensor in (value, sparse_value) if tensor is not None]
+    given += [np.array(floats, np.float32) for floats in (value_float, value_floats) if floats is not None]
+    given += [np.array(ints, np.int64) for ints in (value_int, value_ints) if ints is not None]
+    check(len(given) == 1, f"it must have one value, not {len(given)}")
+    return g.insert(ConstantOp(given[0]))[0]
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(g: Context, shape: SSAValue, *, value: Array | None = None) -> SSAValue:
+    return g.broadcast(g.constant(np.float32(0) if value is None else value.reshape(())), g.ints(shape, "the shape"))
+
+
+@operator("Shape")
+def shape(g: Context, x: SSAValue, *, start: int = 0, end: int | None = None) -> SSAValue:
+    return g.constant(shape_of(x)[start:end], np.int64)
+
+
+@operator("Size")
+def size(g: Context, x: SSAValue) -> SSAValue:
+    return g.constant(size_of(x), np.int64)
+
+
+@operator("Range")
+def arange(g: Context, start: SSAValue, limit: SSAValue, delta: SSAValue, *, stash_type: int = 1) -> SSAValue:
+    first, end, step = g.number(start, "the start"), g.number(limit, "the limit"), g.number(delta, "the step")
+    check(step, "the step is 0")
+    dtype = dtype_of(start)
+    count = max(ceil((end - first) / step) if dtype.kind == "f" else -((first - end) // step), 0)
+    check_shape([count], "its result")
+    return g.constant((first + np.arange(count) * step).astype(dtype))
+
+
+@operator("EyeLike")
+def eye_like(g: Context, x: SSAValue, *, dtype: int | None = None, k: int = 0) -> SSAValue:
+    check(rank_of(x) == 2, f"it takes a matrix, not {shape_of(x)}")
+    is_on = g.apply("equal", g.apply("add", positions(g, shape_of(x), 0), k), positions(g, shape_of(x), 1))
+    return g.cast(is_on, dtype_of(x) if dtype is None else dtype_from_onnx(dtype))

@@ -1,0 +1,81 @@
+"""Operators that pick elements by indices, which may be computed at run time."""
+
+from math import prod
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ....dialects.graph import constant_value
+from ....dialects.tensors import dtype_of, shape_of, size_of
+from ..context import Context, axes_of, axis_of, check, rank_of
+from ..idioms import along, combine, positions, take, take_known, unsqueeze
+from ..registry import operator
+
+
+@operator("Gather")
+def gather(g: Context, x: SSAValue, indices: SSAValue, *, axis: int = 0) -> SSAValue:
+    check(dtype_of(indices).kind in "iu", f"the indices must be integers, not {dtype_of(indices)}")
+    axis, known = axis_of(axis, rank_of(x)), constant_value(indices)
+    return take(g, x, indices, axis) if known is None else take_known(g, x, known, axis)
+
+
+@operator("GatherElements")
+def gather_elements(g: Context, x: SSAValue, indices: SSAValue, *, axis: int = 0) -> SSAValue:
+    axis, picks = axis_of(axis, rank_of(x)), shape_of(indices)
+    check(len(picks) == rank_of(x), f"indices of shape {picks} do not fit {shape_of(x)}")
+    used = [range(shape_of(x)[axis] if other == axis else size) for other, size in enumerate(picks)]
+    return g.gather(g.slice(x, used), indices, axis)
+
+
+@operator("GatherND")
+def gather_nd(g: Context, x: SSAValue, indices: SSAValue, *, batch_dims: int = 0) -> SSAValue:
+    shape, (*picks, depth) = shape_of(x), shape_of(indices)
+    batch, indexed, inner = shape[:batch_dims], shape[batch_dims : batch_dims + depth], shape[batch_dims + depth :]
+    fits = batch_dims >= 0 and 0 < depth == len(indexed) and tuple(picks[:batch_dims]) == batch
+    check(fits, f"indices of shape {shape_of(indices)} do not fit {shape} with {batch_dims} batch axes")
+    tuples = g.reshape(g.cast(indices, np.int64), (prod(batch), prod(picks[batch_dims:]), depth))
+    flat = tuples if depth == 1 else _flat_index(g, tuples, indexed)
+    return g.reshape(g.gather(g.reshape(x, (prod(batch), prod(indexed), prod(inner))), flat, 1), (*picks, *inner))
+
+
+def _flat_index(g: Context, tuples: SSAValue, sizes: tuple[int, ...]) -> SSAValue:
+    """If any part of a tuple is out of range, so is the result."""
+    offsets: list[SSAValue] = []
+    checks: list[SSAValue] = []
+    for axis, size in enumerate(sizes):
+        index = _from_front(g, g.slice_axis(tuples, 2, range(axis, axis + 1)), size)
+        checks += [g.apply("less_equal", 0, index), g.apply("less", index, size)]
+        offsets.append(g.apply("mul", index, prod(sizes[axis + 1 :])))
+    return g.apply("select", combine(g, "and", checks), combine(g, "add", offsets), prod(sizes))
+
+
+def _from_front(g: Context, index: SSAValue, size: int) -> SSAValue:
+    return g.apply("select", g.apply("less", index, 0), g.apply("add", index, size), index)
+
+
+@operator("OneHot")
+def one_hot(g: Context, indices: SSAValue, depth: SSAValue, values: SSAValue, *, axis: int = -1) -> SSAValue:
+    axis, count = axis_of(axis, rank_of(indices) + 1), int(g.number(depth, "the depth"))
+    check(count > 0 and shape_of(values) == (2,), "it needs a positive depth and two values")
+    index = unsqueeze(g, _from_front(g, g.cast(indices, np.int64), count), [axis])
+    classes = positions(g, [count if other == axis else size for other, size in enumerate(shape_of(index))], axis)
+    off, on = (g.slice(values, [range(place, place + 1)]) for place in (0, 1))
+    return g.apply("select", g.apply("equal", index, classes), on, off)
+
+
+@operator("Trilu")
+def trilu(g: Context, x: SSAValue, k: SSAValue | None = None, *, upper: int = 1) -> SSAValue:
+    check(rank_of(x) >= 2 and (k is None or size_of(k) == 1), "it needs matrices and one k")
+    rows, columns = (positions(g, shape_of(x)[-2:], axis) for axis in (0, 1))
+    diagonal, edge = g.apply("sub", columns, rows), 0 if k is None else g.reshape(k, ())
+    is_kept = g.apply("less_equal", edge, diagonal) if upper else g.apply("less_equal", diagonal, edge)
+    return g.apply("select", is_kept, x, 0)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(g: Context, x: SSAValue, lengths: SSAValue, *, batch_axis: int = 1, time_axis: int = 0) -> SSAValue:
+    batch_axis, time_axis = axes_of((batch_axis, time_axis), rank_of(x))
+    check(shape_of(lengths) == (shape_of(x)[batch_axis],), "it needs one length for each sequence")
+    time, length = positions(g, shape_of(x), time_axis), along(g, lengths, batch_axis, rank_of(x))
+    mirrored = g.apply("sub", g.apply("sub", length, 1), time)
+    return g.gather(x, g.apply("select", g.apply("less", time, length), mirrored, time), time_axis)

@@ -1,0 +1,193 @@
+"""Operators that rearrange elements in a way that is fixed at compile time."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ....dialects.graph import constant_value
+from ....dialects.tensors import dtype_of, shape_of, size_of
+from .. import idioms
+from ..context import Context, axes_of, axis_of, check, rank_of
+from ..limits import check_shape
+from ..registry import operator
+
+
+@operator("Reshape")
+def reshape(g: Context, x: SSAValue, shape: SSAValue, *, allowzero: int = 0) -> SSAValue:
+    old, asked = shape_of(x), g.ints(shape, "the shape")
+    problem = f"cannot reshape {old} to {tuple(asked)}"
+    check(asked.count(-1) <= 1 and (allowzero or 0 not in asked[len(old) :]), problem)
+    sizes = [old[axis] if size == 0 and not allowzero else size for axis, size in enumerate(asked)]
+    if -1 in sizes:
+        # The copied axes cancel first, as they may be empty.
+        copied = {axis for axis, size in enumerate(asked) if size == 0 and not allowzero}
+        have, rest = (prod(n for axis, n in enumerate(each) if axis not in copied) for each in (old, sizes))
+        check(rest < 0 and have % rest == 0, problem)
+        sizes[sizes.index(-1)] = have // -rest
+    return g.reshape(x, sizes)
+
+
+@operator("Flatten")
+def flatten(g: Context, x: SSAValue, *, axis: int = 1) -> SSAValue:
+    shape = shape_of(x)
+    check(abs(axis) <= len(shape), f"there is no axis {axis} among {len(shape)}")
+    return g.reshape(x, (prod(shape[:axis]), prod(shape[axis:])))
+
+
+@operator("Squeeze")
+def squeeze(g: Context, x: SSAValue, given: SSAValue | None = None, *, axes: Sequence[int] = ()) -> SSAValue:
+    units = [axis for axis, size in enumerate(shape_of(x)) if size == 1]
+    chosen = {axis_of(axis, rank_of(x)) for axis in g.ints(axes if given is None else given, "the axes")}
+    check(chosen.issubset(units), f"axes {sorted(chosen)} of {shape_of(x)} are not all of size 1")
+    return idioms.squeeze(g, x, chosen or units)
+
+
+@operator("Unsqueeze")
+def unsqueeze(g: Context, x: SSAValue, given: SSAValue | None = None, *, axes: Sequence[int] = ()) -> SSAValue:
+    chosen = g.ints(axes if given is None else given, "the axes")
+    return idioms.unsqueeze(g, x, set(axes_of(chosen, rank_of(x) + len(chosen))))
+
+
+@operator("Transpose")
+def transpose(g: Context, x: SSAValue, *, perm: Sequence[int] = ()) -> SSAValue:
+    return g.transpose(x, axes_of(perm, rank_of(x)) or range(rank_of(x))[::-1])
+
+
+@operator("Expand")
+def expand(g: Context, x: SSAValue, shape: SSAValue) -> SSAValue:
+    sizes = g.ints(shape, "the shape")
+    check_shape(sizes, "its result")
+    return g.broadcast(x, np.broadcast_shapes(shape_of(x), tuple(sizes)))
+
+
+@operator("Tile")
+def tile(g: Context, x: SSAValue, repeats: SSAValue) -> SSAValue:
+    counts = g.ints(repeats, "the repeats")
+    check(len(counts) == rank_of(x), f"it needs {rank_of(x)} repeats, not {len(counts)}")
+    pairs = list(zip(counts, shape_of(x), strict=True))
+    spaced = idioms.unsqueeze(g, x, range(0, 2 * len(pairs), 2))
+    return g.reshape(g.broadcast(spaced, [size for pair in pairs for size in pair]), list(map(prod, pairs)))
+
+
+@operator("Concat")
+def concat(g: Context, *parts: SSAValue, axis: int) -> SSAValue:
+    check(parts, "it has no inputs")
+    axis = axis_of(axis, rank_of(parts[0]))
+    # PyTorch joins empty tensors of any shape.
+    return g.concat([part for part in parts if size_of(part)] or parts, axis)
+
+
+@operator("Split")
+def split(
+    g: Context, x: SSAValue, given: SSAValue | None = None, *, axis: int = 0, split: Sequence[int] = (), num_outputs: int = 0
+) -> tuple[SSAValue, ...]:
+    axis, count = axis_of(axis, rank_of(x)), len(g.node.output)
+    length = shape_of(x)[axis]
+    sizes = g.ints(split if given is None else given, "the sizes")
+    if not sizes:
+        check(num_outputs in (0, count), f"num_outputs is {num_outputs}, but it has {count} outputs")
+        check(num_outputs or length % count == 0, f"cannot split {length} into {count} equal parts")
+        each = -(-length // count)
+        sizes = [max(min(each, length - each * part), 0) for part in range(count)]
+    check(len(sizes) == count, f"it has {len(sizes)} sizes for {count} outputs")
+    return tuple(idioms.split(g, x, sizes, axis))
+
+
+def _sliced(g: Context, x: SSAValue, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int], steps: Sequence[int]) -> SSAValue:
+    axes, steps = axes_of(axes or range(len(starts)), rank_of(x)), steps or [1] * len(starts)
+    check(len(starts) == len(ends) == len(axes) == len(steps), "its starts, ends, axes and steps differ in number")
+    check(all(steps), "a step is 0")
+    ranges = [range(size) for size in shape_of(x)]
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+        size = shape_of(x)[axis]
+        start, end = (place + size if place < 0 else place for place in (start, end))
+        low, high = (0, size) if step > 0 else (-1, size - 1)
+        ranges[axis] = range(min(max(start, 0), high), min(max(end, low), high), step)
+    return g.slice(x, ranges)
+
+
+@operator("Slice")
+def slice_by_attributes(g: Context, x: SSAValue, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = ()) -> SSAValue:
+    return _sliced(g, x, starts, ends, axes, ())
+
+
+@operator("Slice", since=10)
+def slice_by_inputs(
+    g: Context, x: SSAValue, starts: SSAValue, ends: SSAValue, axes: SSAValue | None = None, steps: SSAValue | None = None
+) -> SSAValue:
+    given = {"the starts": starts, "the ends": ends, "the axes": axes, "the steps": steps}
+    return _sliced(g, x, *(g.ints(() if value is None else value, what) for what, value in given.items()))
+
+
+@operator("Pad")
+def pad_by_attributes(g: Context, x: SSAValue, *, pads: Sequence[int], mode: str = "constant", value: float = 0) -> SSAValue:
+    return pad(g, x, g.constant(pads, np.int64), g.constant(value, dtype_of(x)), mode=mode)
+
+
+@operator("Pad", since=11)
+def pad(
+    g: Context, x: SSAValue, pads: SSAValue, fill: SSAValue | None = None, axes: SSAValue | None = None, *, mode: str = "constant"
+) -> SSAValue:
+    check(mode in ("constant", "reflect", "edge", "wrap"), f"mode {mode!r} is unknown")
+    rank, amounts = rank_of(x), g.ints(pads, "the pads")
+    chosen = axes_of(g.ints(range(rank) if axes is None else axes, "the axes"), rank)
+    check(len(amounts) == 2 * len(chosen), f"it needs {2 * len(chosen)} pads, not {len(amounts)}")
+    before, after = [0] * rank, [0] * rank
+    for place, axis in enumerate(chosen):
+        before[axis], after[axis] = amounts[place], amounts[place + len(chosen)]
+    sizes = [sum(parts) for parts in zip(before, shape_of(x), after, strict=True)]
+    check(min(sizes, default=0) >= 0, f"pads {amounts} remove more than all of {shape_of(x)}")
+    check_shape(sizes, "its result")
+
+    # Negative pads crop, and do so first.
+    x = g.slice(x, [range(max(-b, 0), n + min(a, 0)) for b, n, a in zip(before, shape_of(x), after, strict=True)])
+    before = [min(max(amount, 0), size) for amount, size in zip(before, sizes, strict=True)]
+    after = [size - kept - amount for size, kept, amount in zip(sizes, shape_of(x), before, strict=True)]
+    if mode != "constant":
+        for axis in chosen:
+            x = _extended(g, x, axis, before[axis], after[axis], mode)
+        return x
+    if fill is None or not size_of(fill):
+        return g.pad(x, before, after)
+    if (known := constant_value(fill)) is not None:
+        return g.pad(x, before, after, known.flat[0])
+    is_inside = g.pad(g.broadcast(g.constant(True), shape_of(x)), before, after)
+    return g.apply("select", is_inside, g.pad(x, before, after), g.reshape(fill, ()))
+
+
+def _extended(g: Context, x: SSAValue, axis: int, before: int, after: int, mode: Any) -> SSAValue:
+    size = shape_of(x)[axis]
+    check(size or not before + after, f"an empty axis cannot be padded in mode {mode!r}")
+    sources = np.pad(np.arange(size), (before, after), mode)
+    head, tail = (idioms.take_known(g, x, part, axis) for part in (sources[:before], sources[before + size :]))
+    return concat(g, head, x, tail, axis=axis)
+
+
+def _check_blocks(x: SSAValue, blocksize: int, mode: str) -> None:
+    check(rank_of(x) == 4 and blocksize > 0, "it needs an input with 4 axes and a positive blocksize")
+    check(mode in ("DCR", "CRD"), f"the mode must be DCR or CRD, not {mode!r}")
+
+
+@operator("DepthToSpace")
+def depth_to_space(g: Context, x: SSAValue, *, blocksize: int, mode: str = "DCR") -> SSAValue:
+    _check_blocks(x, blocksize, mode)
+    (n, channels, height, width), block = shape_of(x), (blocksize, blocksize)
+    depth = channels // blocksize**2
+    if mode == "DCR":
+        moved = g.transpose(g.reshape(x, (n, *block, depth, height, width)), (0, 3, 4, 1, 5, 2))
+    else:
+        moved = g.transpose(g.reshape(x, (n, depth, *block, height, width)), (0, 1, 4, 2, 5, 3))
+    return g.reshape(moved, (n, depth, height * blocksize, width * blocksize))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(g: Context, x: SSAValue, *, blocksize: int, mode: str = "DCR") -> SSAValue:
+    _check_blocks(x, blocksize, mode)
+    n, channels, height, width = shape_of(x)
+    rows, columns = height // blocksize, width // blocksize
+    blocks = g.reshape(x, (n, channels, rows, blocksize, columns, blocksize))
+    moved = g.transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return g.reshape(moved, (n, channels * blocksize**2, rows, columns))

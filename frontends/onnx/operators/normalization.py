@@ -1,0 +1,152 @@
+"""Softmax and the normalisations."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ....dialects.graph import PoolOp, SoftmaxOp, Window
+from ....dialects.tensors import dtype_of, shape_of, size_of
+from ..context import Context, axes_of, axis_of, check, rank_of
+from ..idioms import along, mean, rounded_once, scaled, widen
+from ..protos import dtype_from_onnx
+from ..registry import operator
+from .reductions import hardmax
+
+
+@operator("Softmax", since=13)
+def softmax(g: Context, x: SSAValue, *, axis: int = -1) -> SSAValue:
+    return g.add(SoftmaxOp(x, axis_of(axis, rank_of(x)))) if size_of(x) else x
+
+
+@operator("LogSoftmax", since=13)
+@rounded_once
+def log_softmax(g: Context, x: SSAValue, *, axis: int = -1) -> SSAValue:
+    axes = [axis_of(axis, rank_of(x))]
+    shifted = g.apply("sub", x, g.reduce(x, "max", axes))
+    return g.apply("sub", shifted, g.apply("log", g.reduce(g.apply("exp", shifted), "add", axes)))
+
+
+@operator("Softmax", "LogSoftmax", "Hardmax")
+def over_trailing_axes(g: Context, x: SSAValue, *, axis: int = 1) -> SSAValue:
+    """Before opset 13, all axes from `axis` on count as one."""
+    function = {"Softmax": softmax, "LogSoftmax": log_softmax, "Hardmax": hardmax}[g.node.op_type]
+    shape, axis = shape_of(x), axis_of(axis, rank_of(x))
+    return g.reshape(function(g, g.reshape(x, (*shape[:axis], prod(shape[axis:])))), shape)
+
+
+def _moments(g: Context, x: SSAValue, axes: Sequence[int]) -> tuple[SSAValue, SSAValue, SSAValue]:
+    """The mean, the distances from it, and the variance. Two passes, as mean(x²) - mean² cancels badly."""
+    centre = mean(g, x, axes)
+    centred = g.apply("sub", x, centre)
+    return centre, centred, mean(g, g.apply("mul", centred, centred), axes)
+
+
+def _inverse_deviation(g: Context, variance: SSAValue, epsilon: float) -> SSAValue:
+    return g.apply("div", 1, g.apply("sqrt", g.apply("add", variance, epsilon)))
+
+
+def _standardized(g: Context, x: SSAValue, axes: Sequence[int], epsilon: float) -> SSAValue:
+    _, centred, variance = _moments(g, x, axes)
+    return g.apply("mul", centred, _inverse_deviation(g, variance, epsilon))
+
+
+def _per_channel(g: Context, x: SSAValue, *vectors: SSAValue) -> list[SSAValue]:
+    for vector in vectors:
+        fits = shape_of(vector) in (shape_of(x)[1:2] or (1,), shape_of(x)[1:])
+        check(fits, f"a parameter of shape {shape_of(vector)} does not fit the channels of {shape_of(x)}")
+    return [along(g, g.cast(vector, dtype_of(x)), min(rank_of(x) - 1, 1), rank_of(x)) for vector in vectors]
+
+
+def _affine(g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue | None) -> SSAValue:
+    x = g.apply("mul", x, g.cast(scale, dtype_of(x)))
+    return x if bias is None else g.apply("add", x, g.cast(bias, dtype_of(x)))
+
+
+@operator("BatchNormalization")
+def batch_normalization(
+    g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue, running_mean: SSAValue, running_variance: SSAValue,
+    *, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0, spatial: int = 1,
+) -> tuple[SSAValue, ...]:
+    wide = widen(g, x)
+    gain, shift, centre, variance = _per_channel(g, wide, scale, bias, running_mean, running_variance)
+    updated: list[SSAValue] = []
+    if training_mode or (g.opset < 14 and any(g.node.output[1:])):
+        before = centre, variance
+        centre, _, variance = _moments(g, wide, [axis for axis in range(rank_of(x)) if axis != 1])
+        for old, new in zip(before, (centre, variance), strict=True):
+            blend = g.apply("add", scaled(g, old, momentum), scaled(g, new, 1 - momentum))
+            updated.append(g.cast(g.reshape(blend, shape_of(running_mean)), dtype_of(running_mean)))
+    gain = g.apply("mul", gain, _inverse_deviation(g, variance, epsilon))
+    y = _affine(g, wide, gain, g.apply("sub", shift, g.apply("mul", centre, gain)))
+    return g.cast(y, dtype_of(x)), *updated
+
+
+@operator("InstanceNormalization")
+@rounded_once
+def instance_normalization(g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue, *, epsilon: float = 1e-5) -> SSAValue:
+    return _affine(g, _standardized(g, x, range(2, rank_of(x)), epsilon), *_per_channel(g, x, scale, bias))
+
+
+@operator("GroupNormalization")
+@rounded_once
+def group_normalization(
+    g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> SSAValue:
+    batch, channels, *rest = shape_of(x)
+    check(num_groups > 0 and channels % num_groups == 0, f"{channels} channels do not make {num_groups} groups")
+    groups = g.reshape(x, (batch, num_groups, channels // num_groups, *rest))
+    y = _standardized(g, groups, range(2, rank_of(groups)), epsilon)
+    # Before opset 21 the parameters are one to a group.
+    y = y if g.opset < 21 else g.reshape(y, shape_of(x))
+    return g.reshape(_affine(g, y, *_per_channel(g, y, scale, bias)), shape_of(x))
+
+
+@operator("LayerNormalization")
+def layer_normalization(
+    g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[SSAValue, ...]:
+    centre, centred, variance = _moments(g, widen(g, x), range(axis_of(axis, rank_of(x)), rank_of(x)))
+    inverse = _inverse_deviation(g, variance, epsilon)
+    y = g.cast(_affine(g, g.apply("mul", centred, inverse), scale, bias), dtype_of(x))
+    return y, *(g.cast(value, dtype_from_onnx(stash_type)) for value in (centre, inverse) if any(g.node.output[1:]))
+
+
+@operator("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(
+    g: Context, x: SSAValue, scale: SSAValue, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> SSAValue:
+    x = widen(g, x)
+    power = mean(g, g.apply("mul", x, x), range(axis_of(axis, rank_of(x)), rank_of(x)))
+    return g.cast(_affine(g, g.apply("mul", x, _inverse_deviation(g, power, epsilon)), scale, None), dtype_of(scale))
+
+
+@operator("MeanVarianceNormalization")
+@rounded_once
+def mean_variance_normalization(g: Context, x: SSAValue, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> SSAValue:
+    _, centred, variance = _moments(g, x, axes_of(axes, rank_of(x)) or range(rank_of(x)))
+    return g.apply("div", centred, g.apply("add", g.apply("sqrt", variance), epsilon))
+
+
+@operator("LpNormalization")
+@rounded_once
+def lp_normalization(g: Context, x: SSAValue, *, axis: int = -1, p: int = 2) -> SSAValue:
+    check(p in (1, 2), f"p must be 1 or 2, not {p}")
+    total = g.reduce(g.apply("abs", x) if p == 1 else g.apply("mul", x, x), "add", [axis_of(axis, rank_of(x))])
+    norm = total if p == 1 else g.apply("sqrt", total)
+    return g.apply("div", x, g.apply("select", g.apply("equal", norm, 0), np.inf, norm))
+
+
+@operator("LRN")
+@rounded_once
+def local_response_normalization(
+    g: Context, x: SSAValue, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> SSAValue:
+    def on_channels(value: int, elsewhere: int) -> tuple[int, ...]:
+        return (elsewhere, value, *[elsewhere] * (rank_of(x) - 2))
+
+    ones = on_channels(1, 1)
+    window = Window(on_channels(size, 1), ones, ones, on_channels((size - 1) // 2, 0), on_channels(size // 2, 0))
+    energy = g.add(PoolOp(g.apply("mul", x, x), "add", window))
+    return g.apply("mul", x, g.apply("pow", g.apply("add", scaled(g, energy, alpha / size), bias), -beta))

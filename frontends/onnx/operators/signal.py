@@ -1,0 +1,107 @@
+"""Fourier transforms, as matrix products. The windows come from the standard's own definitions."""
+
+from math import isqrt, prod
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ....dialects.tensors import Array, dtype_of, shape_of
+from ..context import Context, axis_of, check, rank_of
+from ..idioms import rounded_once, scaled, take_known, unsqueeze
+from ..limits import check_shape
+from ..protos import dtype_from_onnx
+from ..registry import operator
+
+_DIRECT = 2048
+"""Longer transforms are split into two rounds of shorter ones."""
+_LONGEST_PRIME = 8192
+
+
+def _roots(rows: int, columns: int, length: int, sign: int) -> Array:
+    """exp(sign 2 pi i row column / length), with exact zeros."""
+    roots = np.exp(sign * 2j * np.pi * np.arange(length) / length)
+    roots.real[abs(roots.real) < 1e-15] = roots.imag[abs(roots.imag) < 1e-15] = 0
+    return roots[np.outer(np.arange(rows), np.arange(columns)) % length]
+
+
+def _as_real(factors: Array) -> Array:
+    """The 2x2 matrices that multiply a row (real, imaginary) by these numbers."""
+    return np.stack([np.stack([factors.real, factors.imag], -1), np.stack([-factors.imag, factors.real], -1)], -2)
+
+
+def _transform(g: Context, x: SSAValue, bins: int, sign: int) -> SSAValue:
+    """From [..., length, 1 or 2] to the first bins of its transform, [..., bins, 2]."""
+    (*outer, length, parts), dtype = shape_of(x), dtype_of(x)
+    short = next(factor for factor in range(isqrt(length), 0, -1) if length % factor == 0)
+    if length <= _DIRECT or short == 1:
+        check(length <= _LONGEST_PRIME, f"the length has the prime factor {length}, and the limit is {_LONGEST_PRIME}")
+        matrix = _as_real(_roots(length, bins, length, sign)).transpose(0, 2, 1, 3)[:, :parts]
+        rows = g.reshape(x, (prod(outer), length * parts))
+        return g.reshape(g.matmul(rows, g.constant(matrix.reshape(-1, 2 * bins), dtype)), (*outer, bins, 2))
+
+    long, swap = length // short, (0, 2, 1, 3)
+    first = _transform(g, g.transpose(g.reshape(x, (prod(outer), long, short, parts)), swap), long, sign)
+    twiddles = g.constant(_as_real(_roots(short, long, length, sign)), dtype)
+    turned = g.reshape(g.matmul(unsqueeze(g, first, [3]), twiddles), shape_of(first))
+    second = g.transpose(_transform(g, g.transpose(turned, swap), short, sign), swap)
+    return g.slice_axis(g.reshape(second, (*outer, length, 2)), len(outer), range(bins))
+
+
+def _fitted(g: Context, x: SSAValue, length: int) -> SSAValue:
+    """Cut or padded along the last axis but one."""
+    axis, size = rank_of(x) - 2, shape_of(x)[-2]
+    return g.pad(g.slice_axis(x, axis, range(min(size, length))), [0] * (axis + 2), [0] * axis + [max(length - size, 0), 0])
+
+
+@operator("DFT")
+@rounded_once
+def dft(
+    g: Context, x: SSAValue, length: SSAValue | None = None, given: SSAValue | None = None, *, axis: int | None = None, inverse: int = 0, onesided: int = 0
+) -> SSAValue:
+    rank = rank_of(x)
+    asked = g.number(given, "the axis") if given is not None else axis if axis is not None else 1 if g.opset < 20 else -2
+    axis = axis_of(asked, rank)
+    check(axis < rank - 1 and shape_of(x)[-1] in (1, 2), "the last axis must hold the real and imaginary parts")
+    order = [*(other for other in range(rank - 1) if other != axis), axis, rank - 1]
+    x, to_real = g.transpose(x, order), inverse and onesided
+    size = shape_of(x)[-2]
+    count = g.number(length, "the length") if length is not None else 2 * (size - 1) if to_real else size
+    check(count > 0, "the length must be positive")
+    if to_real:
+        # Each bin stands for its mirror image too, whose real part is the same.
+        bins = np.arange(count // 2 + 1)[:, None]
+        x = g.apply("mul", _fitted(g, x, len(bins)), np.where(2 * bins % count, 2, 1))
+    y = _transform(g, _fitted(g, x, count), count // 2 + 1 if onesided and not inverse else count, 1 if inverse else -1)
+    y = g.slice_axis(y, rank - 1, range(1 if to_real else 2))
+    return g.transpose(scaled(g, y, 1 / count if inverse else 1), np.argsort(order).tolist())
+
+
+@operator("STFT")
+@rounded_once
+def stft(
+    g: Context, x: SSAValue, step: SSAValue, window: SSAValue | None = None, length: SSAValue | None = None, *, onesided: int = 1
+) -> SSAValue:
+    x = unsqueeze(g, x, [2]) if rank_of(x) == 2 else x
+    check(rank_of(x) == 3 and shape_of(x)[2] in (1, 2), f"the signal cannot have shape {shape_of(x)}")
+    samples, hop = shape_of(x)[1], g.number(step, "the frame step")
+    size = g.number(length, "the frame length") if length is not None else samples if window is None else shape_of(window)[0]
+    check(hop > 0 and 0 < size <= samples, f"frames of {size} in steps of {hop} do not fit {samples} samples")
+    check_shape([(samples - size) // hop + 1, size], "the frames")
+    frames = take_known(g, x, np.arange(0, samples - size + 1, hop)[:, None] + np.arange(size), 1)
+    if window is not None:
+        frames = g.apply("mul", frames, g.reshape(g.cast(window, dtype_of(x)), (size, 1)))
+    return _transform(g, frames, size // 2 + 1 if onesided else size, -1)
+
+
+@operator("MelWeightMatrix")
+def mel_weight_matrix(
+    g: Context, bands: SSAValue, length: SSAValue, rate: SSAValue, low: SSAValue, high: SSAValue, *, output_datatype: int = 1
+) -> SSAValue:
+    count, size = g.number(bands, "the number of bands"), g.number(length, "the length")
+    check_shape([size // 2 + 1, count], "its result")
+    mels = [np.log1p(g.number(edge, "an edge") / 700) for edge in (low, high)]
+    hertz = 700 * np.expm1(np.linspace(mels[0], mels[1], count + 2, endpoint=False))
+    edges = (size + 1) * hertz // g.number(rate, "the sample rate")
+    bins, left, peak, right = np.arange(size // 2 + 1)[:, None], edges[:-2], edges[1:-1], edges[2:]
+    width = np.maximum(np.where(bins < peak, peak - left, right - peak), 1)
+    return g.constant(np.maximum(1 - abs(bins - peak) / width, 0), dtype_from_onnx(output_datatype))
