@@ -18,8 +18,14 @@ from ..registry import operator
 
 @operator("Constant")
 def constant(
-    g: Context, *, value: Array | Blob | None = None, sparse_value: Array | None = None, value_float: float | None = None,
-    value_floats: Sequence[float] | None = None, value_int: int | None = None, value_ints: Sequence[int] | None = None,
+    g: Context,
+    *,
+    value: Array | Blob | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
 ) -> SSAValue:
     given: list[Array | Blob] = [tensor for tensor in (value, sparse_value) if tensor is not None]
     given += [np.array(floats, np.float32) for floats in (value_float, value_floats) if floats is not None]

@@ -13,7 +13,15 @@ from ..protos import dtype_from_onnx
 from ..registry import operator
 
 _ROUNDED = "Sqrt Exp Log Log1p Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh"
-_EXACT = {"Abs": "abs", "Neg": "neg", "Floor": "floor", "Ceil": "ceil", "Round": "round", "Not": "not", "BitwiseNot": "not"}  # fmt: skip
+_EXACT = {
+    "Abs": "abs",
+    "Neg": "neg",
+    "Floor": "floor",
+    "Ceil": "ceil",
+    "Round": "round",
+    "Not": "not",
+    "BitwiseNot": "not",
+}
 _BINARY = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "Equal", "Less")},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor")},
@@ -159,7 +167,13 @@ def identity(g: Context, x: Any) -> Any:
 
 @operator("Dropout")
 def dropout(
-    g: Context, x: SSAValue, rate: SSAValue | None = None, training: SSAValue | None = None, *, ratio: float = 0.5, seed: int = 0
+    g: Context,
+    x: SSAValue,
+    rate: SSAValue | None = None,
+    training: SSAValue | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
 ) -> tuple[SSAValue, SSAValue]:
     if training is not None and g.number(training, "training_mode"):
         drops = rate is None or g.number(rate, "the ratio")

@@ -73,7 +73,9 @@ def trilu(g: Context, x: SSAValue, k: SSAValue | None = None, *, upper: int = 1)
 
 
 @operator("ReverseSequence")
-def reverse_sequence(g: Context, x: SSAValue, lengths: SSAValue, *, batch_axis: int = 1, time_axis: int = 0) -> SSAValue:
+def reverse_sequence(
+    g: Context, x: SSAValue, lengths: SSAValue, *, batch_axis: int = 1, time_axis: int = 0
+) -> SSAValue:
     batch_axis, time_axis = axes_of((batch_axis, time_axis), rank_of(x))
     check(shape_of(lengths) == (shape_of(x)[batch_axis],), "it needs one length for each sequence")
     time, length = positions(g, shape_of(x), time_axis), along(g, lengths, batch_axis, rank_of(x))

@@ -82,7 +82,13 @@ def concat(g: Context, *parts: SSAValue, axis: int) -> SSAValue:
 
 @operator("Split")
 def split(
-    g: Context, x: SSAValue, given: SSAValue | None = None, *, axis: int = 0, split: Sequence[int] = (), num_outputs: int = 0
+    g: Context,
+    x: SSAValue,
+    given: SSAValue | None = None,
+    *,
+    axis: int = 0,
+    split: Sequence[int] = (),
+    num_outputs: int = 0,
 ) -> tuple[SSAValue, ...]:
     axis, count = axis_of(axis, rank_of(x)), len(g.node.output)
     length = shape_of(x)[axis]
@@ -96,7 +102,9 @@ def split(
     return tuple(idioms.split(g, x, sizes, axis))
 
 
-def _sliced(g: Context, x: SSAValue, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int], steps: Sequence[int]) -> SSAValue:
+def _sliced(
+    g: Context, x: SSAValue, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int], steps: Sequence[int]
+) -> SSAValue:
     axes, steps = axes_of(axes or range(len(starts)), rank_of(x)), steps or [1] * len(starts)
     check(len(starts) == len(ends) == len(axes) == len(steps), "its starts, ends, axes and steps differ in number")
     check(all(steps), "a step is 0")
@@ -110,26 +118,41 @@ def _sliced(g: Context, x: SSAValue, starts: Sequence[int], ends: Sequence[int],
 
 
 @operator("Slice")
-def slice_by_attributes(g: Context, x: SSAValue, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = ()) -> SSAValue:
+def slice_by_attributes(
+    g: Context, x: SSAValue, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = ()
+) -> SSAValue:
     return _sliced(g, x, starts, ends, axes, ())
 
 
 @operator("Slice", since=10)
 def slice_by_inputs(
-    g: Context, x: SSAValue, starts: SSAValue, ends: SSAValue, axes: SSAValue | None = None, steps: SSAValue | None = None
+    g: Context,
+    x: SSAValue,
+    starts: SSAValue,
+    ends: SSAValue,
+    axes: SSAValue | None = None,
+    steps: SSAValue | None = None,
 ) -> SSAValue:
     given = {"the starts": starts, "the ends": ends, "the axes": axes, "the steps": steps}
     return _sliced(g, x, *(g.ints(() if value is None else value, what) for what, value in given.items()))
 
 
 @operator("Pad")
-def pad_by_attributes(g: Context, x: SSAValue, *, pads: Sequence[int], mode: str = "constant", value: float = 0) -> SSAValue:
+def pad_by_attributes(
+    g: Context, x: SSAValue, *, pads: Sequence[int], mode: str = "constant", value: float = 0
+) -> SSAValue:
     return pad(g, x, g.constant(pads, np.int64), g.constant(value, dtype_of(x)), mode=mode)
 
 
 @operator("Pad", since=11)
 def pad(
-    g: Context, x: SSAValue, pads: SSAValue, fill: SSAValue | None = None, axes: SSAValue | None = None, *, mode: str = "constant"
+    g: Context,
+    x: SSAValue,
+    pads: SSAValue,
+    fill: SSAValue | None = None,
+    axes: SSAValue | None = None,
+    *,
+    mode: str = "constant",
 ) -> SSAValue:
     check(mode in ("constant", "reflect", "edge", "wrap"), f"mode {mode!r} is unknown")
     rank, amounts = rank_of(x), g.ints(pads, "the pads")

@@ -66,8 +66,17 @@ def _affine(g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue | None) -> 
 
 @operator("BatchNormalization")
 def batch_normalization(
-    g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue, running_mean: SSAValue, running_variance: SSAValue,
-    *, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0, spatial: int = 1,
+    g: Context,
+    x: SSAValue,
+    scale: SSAValue,
+    bias: SSAValue,
+    running_mean: SSAValue,
+    running_variance: SSAValue,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
 ) -> tuple[SSAValue, ...]:
     wide = widen(g, x)
     gain, shift, centre, variance = _per_channel(g, wide, scale, bias, running_mean, running_variance)
@@ -85,14 +94,23 @@ def batch_normalization(
 
 @operator("InstanceNormalization")
 @rounded_once
-def instance_normalization(g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue, *, epsilon: float = 1e-5) -> SSAValue:
+def instance_normalization(
+    g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue, *, epsilon: float = 1e-5
+) -> SSAValue:
     return _affine(g, _standardized(g, x, range(2, rank_of(x)), epsilon), *_per_channel(g, x, scale, bias))
 
 
 @operator("GroupNormalization")
 @rounded_once
 def group_normalization(
-    g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    g: Context,
+    x: SSAValue,
+    scale: SSAValue,
+    bias: SSAValue,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> SSAValue:
     batch, channels, *rest = shape_of(x)
     check(num_groups > 0 and channels % num_groups == 0, f"{channels} channels do not make {num_groups} groups")
@@ -105,7 +123,14 @@ def group_normalization(
 
 @operator("LayerNormalization")
 def layer_normalization(
-    g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    g: Context,
+    x: SSAValue,
+    scale: SSAValue,
+    bias: SSAValue | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> tuple[SSAValue, ...]:
     centre, centred, variance = _moments(g, widen(g, x), range(axis_of(axis, rank_of(x)), rank_of(x)))
     inverse = _inverse_deviation(g, variance, epsilon)
@@ -124,7 +149,9 @@ def rms_normalization(
 
 @operator("MeanVarianceNormalization")
 @rounded_once
-def mean_variance_normalization(g: Context, x: SSAValue, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> SSAValue:
+def mean_variance_normalization(
+    g: Context, x: SSAValue, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> SSAValue:
     _, centred, variance = _moments(g, x, axes_of(axes, rank_of(x)) or range(rank_of(x)))
     return g.apply("div", centred, g.apply("add", g.apply("sqrt", variance), epsilon))
 

@@ -37,7 +37,15 @@ def matmul(g: Context, a: SSAValue, b: SSAValue) -> SSAValue:
 
 @operator("Gemm")
 def gemm(
-    g: Context, a: SSAValue, b: SSAValue, c: SSAValue | None = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+    g: Context,
+    a: SSAValue,
+    b: SSAValue,
+    c: SSAValue | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
 ) -> SSAValue:
     check(rank_of(b) == 2, f"B must be a matrix, but has shape {shape_of(b)}")
     y = _product(g, swap_last(g, a) if transA else a, swap_last(g, b) if transB else b)

@@ -39,7 +39,13 @@ _REDUCTIONS: dict[str, Callable[[Context, SSAValue, Sequence[int]], SSAValue]] =
 
 @operator(*_REDUCTIONS)
 def reduce(
-    g: Context, x: SSAValue, given: SSAValue | None = None, *, axes: Sequence[int] = (), keepdims: int = 1, noop_with_empty_axes: int = 0
+    g: Context,
+    x: SSAValue,
+    given: SSAValue | None = None,
+    *,
+    axes: Sequence[int] = (),
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
 ) -> SSAValue:
     chosen = axes_of(g.ints(axes if given is None else given, "the axes"), rank_of(x))
     if not chosen and not noop_with_empty_axes:

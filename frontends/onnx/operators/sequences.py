@@ -55,7 +55,9 @@ def sequence_length(g: Context, items: Tensors) -> SSAValue:
 
 
 @operator("SplitToSequence", sequences=True)
-def split_to_sequence(g: Context, x: SSAValue, sizes: SSAValue | None = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
+def split_to_sequence(
+    g: Context, x: SSAValue, sizes: SSAValue | None = None, *, axis: int = 0, keepdims: int = 1
+) -> Tensors:
     axis = axis_of(axis, rank_of(x))
     if sizes is not None and rank_of(sizes):
         return split(g, x, g.ints(sizes, "the sizes"), axis)

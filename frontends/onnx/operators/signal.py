@@ -50,16 +50,27 @@ def _transform(g: Context, x: SSAValue, bins: int, sign: int) -> SSAValue:
 def _fitted(g: Context, x: SSAValue, length: int) -> SSAValue:
     """Cut or padded along the last axis but one."""
     axis, size = rank_of(x) - 2, shape_of(x)[-2]
-    return g.pad(g.slice_axis(x, axis, range(min(size, length))), [0] * (axis + 2), [0] * axis + [max(length - size, 0), 0])
+    return g.pad(
+        g.slice_axis(x, axis, range(min(size, length))), [0] * (axis + 2), [0] * axis + [max(length - size, 0), 0]
+    )
 
 
 @operator("DFT")
 @rounded_once
 def dft(
-    g: Context, x: SSAValue, length: SSAValue | None = None, given: SSAValue | None = None, *, axis: int | None = None, inverse: int = 0, onesided: int = 0
+    g: Context,
+    x: SSAValue,
+    length: SSAValue | None = None,
+    given: SSAValue | None = None,
+    *,
+    axis: int | None = None,
+    inverse: int = 0,
+    onesided: int = 0,
 ) -> SSAValue:
     rank = rank_of(x)
-    asked = g.number(given, "the axis") if given is not None else axis if axis is not None else 1 if g.opset < 20 else -2
+    asked = (
+        g.number(given, "the axis") if given is not None else axis if axis is not None else 1 if g.opset < 20 else -2
+    )
     axis = axis_of(asked, rank)
     check(axis < rank - 1 and shape_of(x)[-1] in (1, 2), "the last axis must hold the real and imaginary parts")
     order = [*(other for other in range(rank - 1) if other != axis), axis, rank - 1]
@@ -79,12 +90,24 @@ def dft(
 @operator("STFT")
 @rounded_once
 def stft(
-    g: Context, x: SSAValue, step: SSAValue, window: SSAValue | None = None, length: SSAValue | None = None, *, onesided: int = 1
+    g: Context,
+    x: SSAValue,
+    step: SSAValue,
+    window: SSAValue | None = None,
+    length: SSAValue | None = None,
+    *,
+    onesided: int = 1,
 ) -> SSAValue:
     x = unsqueeze(g, x, [2]) if rank_of(x) == 2 else x
     check(rank_of(x) == 3 and shape_of(x)[2] in (1, 2), f"the signal cannot have shape {shape_of(x)}")
     samples, hop = shape_of(x)[1], g.number(step, "the frame step")
-    size = g.number(length, "the frame length") if length is not None else samples if window is None else shape_of(window)[0]
+    size = (
+        g.number(length, "the frame length")
+        if length is not None
+        else samples
+        if window is None
+        else shape_of(window)[0]
+    )
     check(hop > 0 and 0 < size <= samples, f"frames of {size} in steps of {hop} do not fit {samples} samples")
     check_shape([(samples - size) // hop + 1, size], "the frames")
     frames = take_known(g, x, np.arange(0, samples - size + 1, hop)[:, None] + np.arange(size), 1)
@@ -95,7 +118,14 @@ def stft(
 
 @operator("MelWeightMatrix")
 def mel_weight_matrix(
-    g: Context, bands: SSAValue, length: SSAValue, rate: SSAValue, low: SSAValue, high: SSAValue, *, output_datatype: int = 1
+    g: Context,
+    bands: SSAValue,
+    length: SSAValue,
+    rate: SSAValue,
+    low: SSAValue,
+    high: SSAValue,
+    *,
+    output_datatype: int = 1,
 ) -> SSAValue:
     count, size = g.number(bands, "the number of bands"), g.number(length, "the length")
     check_shape([size // 2 + 1, count], "its result")

@@ -1,0 +1,129 @@
+"""The standard ONNX backend interface, on compiled kernels."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
+from onnx.backend.base import BackendRep, namedtupledict
+
+from ..dialects.tensors import Array
+from ..errors import InputError, TargetError
+from ..frontends.onnx.protos import domain_of, dtype_from_onnx
+from ..frontends.onnx.signature import declared_shape, real_inputs
+from ..frontends.onnx.specialising import deciding_inputs, specialise
+from ..runtime.feeds import conform
+from ..runtime.manifest import Tensor
+from ..runtime.model import Model
+from .compile import compile
+
+KEPT_VARIANTS = 16
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """The model compiled for some input shapes, and for the values of the inputs that decide shapes."""
+
+    model: Model
+    values: Mapping[str, Array]
+
+    def suits(self, feeds: Mapping[str, Array]) -> bool:
+        shapes_agree = all(feeds[tensor.name].shape == tensor.shape for tensor in self.model.inputs)
+        return shapes_agree and all(np.array_equal(feeds[name], value) for name, value in self.values.items())
+
+
+class PreparedModel(BackendRep):
+    """Compiles at once if it can, and otherwise at each run that brings new shapes, or new values that decide shapes."""
+
+    def __init__(self, model: ModelProto, **options: Any):
+        self._model, self._options = model, options
+        self._inputs = real_inputs(model.graph)
+        self._outputs = namedtupledict("Outputs", [output.name for output in model.graph.output])
+        self._variants: deque[_Variant] = deque(maxlen=KEPT_VARIANTS)
+        if not any(map(_is_open, self._inputs)) and not deciding_inputs(model, {}):
+            self._variants.append(_Variant(compile(model, **options), {}))
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes a dict by name, a list in the graph's order, or one array. The outputs go by position or name."""
+        feeds = self._feeds(inputs)
+        variant = next((variant for variant in list(self._variants) if variant.suits(feeds)), None)
+        if variant is None:
+            model, values = specialise(self._model, feeds)
+            shapes = {name: array.shape for name, array in feeds.items() if name not in values}
+            variant = _Variant(compile(model, shapes=shapes, **self._options), values)
+            self._variants.appendleft(variant)
+        return self._outputs(*variant.model.run({tensor.name: feeds[tensor.name] for tensor in variant.model.inputs}))
+
+    def _feeds(self, inputs: Any) -> dict[str, Array]:
+        given = _by_name([input.name for input in self._inputs], inputs)
+        return {input.name: _conformed(input, given[input.name]) for input in self._inputs}
+
+
+def _is_open(input: ValueInfoProto) -> bool:
+    shape = declared_shape(input)
+    return input.type.HasField("tensor_type") and (shape is None or any(isinstance(size, str) for size in shape))
+
+
+def _conformed(input: ValueInfoProto, value: Any) -> Array:
+    declared = declared_shape(input)
+    shape = np.shape(value) if declared is None else tuple(-1 if isinstance(size, str) else size for size in declared)
+    return conform(Tensor(input.name, dtype_from_onnx(input.type.tensor_type.elem_type).name, shape), value)
+
+
+def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        feeds = cast(Mapping[str, Any], inputs)
+        if set(feeds) != set(names):
+            raise InputError(f"the inputs are {list(names)}, but {list(feeds)} were given")
+        return feeds
+    arrays = cast(Sequence[Any], inputs if isinstance(inputs, list | tuple) else [inputs])
+    if len(arrays) != len(names):
+        raise InputError(f"the inputs are {list(names)}, but {len(arrays)} arrays were given")
+    return dict(zip(names, arrays, strict=True))
+
+
+def supports_device(device: str) -> bool:
+    return device.partition(":")[0] == "CPU"
+
+
+def prepare(
+    model: ModelProto,
+    device: str = "CPU",
+    *,
+    strict: bool = False,
+    target: str = "host",
+    threads: int | None = None,
+    **ignored: Any,
+) -> PreparedModel:
+    """With `strict`, a CPU stage is an error. ONNX's test runner passes options of its own, which are ignored."""
+    if not supports_device(device):
+        raise TargetError(f"afe has no device {device!r}: use 'CPU', and choose hardware with target=")
+    return PreparedModel(model, strict=strict, target=target, threads=threads)
+
+
+def run_model(model: ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: NodeProto,
+    inputs: Any,
+    device: str = "CPU",
+    outputs_info: object = None,
+    *,
+    opset_version: int | None = None,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """Run one node, at the newest opset unless told otherwise. Empty input names take no array."""
+    feeds = {name: np.asarray(value) for name, value in _by_name(list(filter(None, node.input)), inputs).items()}
+    described = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in feeds.items()
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    domain = domain_of(node.domain)
+    opset = helper.make_opsetid(domain, opset_version or (1 if domain else defs.onnx_opset_version()))
+    model = helper.make_model(helper.make_graph([node], "node", described, outputs), opset_imports=[opset])
+    return run_model(model, feeds, device, **options)

@@ -1,0 +1,48 @@
+"""Turning inputs that decide shapes, such as the target of a Reshape, into constants."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from onnx import ModelProto, numpy_helper
+
+from ...dialects.graph import ConstantOp, Primitive
+from ...dialects.tensors import Array, size_of
+from ...errors import ModelError
+from .context import rank_of, sources
+from .importer import Importer
+
+MAX_VALUES = 64
+"""A longer vector is data rather than a shape."""
+
+
+def with_constants(model: ModelProto, values: Mapping[str, Array]) -> ModelProto:
+    if not values:
+        return model
+    fixed = ModelProto()
+    fixed.CopyFrom(model)
+    fixed.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in values.items())
+    return fixed
+
+
+def deciding_inputs(model: ModelProto, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """The inputs whose values the import asks for. Once they are constants it may get further, and ask for more."""
+    importer = Importer(model)
+    with suppress(ModelError):  # what remains wrong is reported by the compilation
+        importer.run(shapes, {})
+    names: list[str] = []
+    for value in importer.session.wanted:
+        leaves = [source for source in sources(value) if not isinstance(source.owner, Primitive | ConstantOp)]
+        if all(leaf in importer.arguments and rank_of(leaf) <= 1 and size_of(leaf) <= MAX_VALUES for leaf in leaves):
+            names += [importer.arguments[leaf] for leaf in leaves]
+    return list(dict.fromkeys(names))
+
+
+def specialise(model: ModelProto, feeds: Mapping[str, Array]) -> tuple[ModelProto, dict[str, Array]]:
+    """The model for these feeds, and those of them that became constants in it."""
+    values: dict[str, Array] = {}
+    while True:
+        fixed = with_constants(model, values)
+        names = deciding_inputs(fixed, {name: array.shape for name, array in feeds.items() if name not in values})
+        if not names:
+            return fixed, values
+        values |= {name: feeds[name].copy() for name in names}
