@@ -35,7 +35,7 @@ class _Variant:
 
 
 class PreparedModel(BackendRep):
-    """Compiles at once if it can, and otherwise at each run that brings new shapes, or new values that decide shapes."""
+    """Compiles at once if it can, and otherwise when a run brings new shapes, or new values that decide shapes."""
 
     def __init__(self, model: ModelProto, **options: Any):
         self._model, self._options = model, options

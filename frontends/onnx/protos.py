@@ -72,7 +72,7 @@ class TensorReader:
                 array = numpy_helper.to_array(tensor)
         except (ValueError, TypeError, OverflowError):
             raise ModelError(f"the data does not fill a {dtype} tensor of {shape}: export the model again") from None
-        return array.view(np.uint8) != 0 if dtype.kind == "b" else array
+        return array.view(np.uint8).astype(np.bool_) if dtype.kind == "b" else array
 
     def _dense(self, sparse: SparseTensorProto) -> Array:
         check_shape(sparse.dims, "the tensor")

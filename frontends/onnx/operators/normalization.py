@@ -25,7 +25,11 @@ def softmax(g: Context, x: SSAValue, *, axis: int = -1) -> SSAValue:
 def log_softmax(g: Context, x: SSAValue, *, axis: int = -1) -> SSAValue:
     axes = [axis_of(axis, rank_of(x))]
     shifted = g.apply("sub", x, g.reduce(x, "max", axes))
-    return g.apply("sub", shifted, g.apply("log", g.reduce(g.apply("exp", shifted), "add", axes)))
+    # The largest term is exactly 1. Leaving it out of the sum keeps log-probabilities near 0 accurate.
+    is_top = g.apply("equal", shifted, 0)
+    ties = g.apply("sub", g.reduce(g.cast(is_top, dtype_of(x)), "add", axes), 1)
+    others = g.reduce(g.apply("select", is_top, 0, g.apply("exp", shifted)), "add", axes)
+    return g.apply("sub", shifted, g.apply("log1p", g.apply("add", others, ties)))
 
 
 @operator("Softmax", "LogSoftmax", "Hardmax")

@@ -1,0 +1,73 @@
+"""Exports pretrained transformers from Hugging Face to ONNX, into the folder of fetched models.
+
+    python bench/export_transformers.py [NAME ...]
+
+It needs torch, transformers and onnxscript, which afe itself does not, so give it an environment of its own.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+import transformers
+
+FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onnx-models"
+
+
+class Outputs(torch.nn.Module):
+    """A model with positional inputs and a plain tuple of outputs."""
+
+    def __init__(self, model, inputs, outputs):
+        super().__init__()
+        self.model, self.inputs, self.outputs = model, inputs, outputs
+
+    def forward(self, *tensors):
+        result = self.model(**dict(zip(self.inputs, tensors, strict=True)))
+        return tuple(result[name] for name in self.outputs)
+
+
+def export(name, model, inputs, outputs, **options):
+    torch.onnx.export(
+        Outputs(model, list(inputs), outputs).eval(),
+        tuple(inputs.values()),
+        FOLDER / f"{name}.onnx",
+        input_names=list(inputs),
+        output_names=outputs,
+        **options,
+    )
+
+
+def vit():
+    """By torch.export, with the weights in a file of their own."""
+    model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    export("vit", model, {"pixel_values": torch.randn(1, 3, 224, 224)}, ["logits"], dynamo=True, external_data=True)
+
+
+def detr():
+    """By tracing. The backbone is transformers' own ResNet-50 or timm's, whichever the checkpoint names."""
+    model = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    inputs = {"pixel_values": torch.randn(1, 3, 480, 640)}
+    export("detr", model, inputs, ["logits", "pred_boxes"], dynamo=False, opset_version=17)
+
+
+def distilbert():
+    """By tracing, with an open batch and sequence length."""
+    model = transformers.AutoModel.from_pretrained("distilbert/distilbert-base-uncased", attn_implementation="eager")
+    inputs = {"input_ids": torch.randint(1000, (2, 16)), "attention_mask": torch.tril(torch.ones(2, 16), 12).long()}
+    axes = {name: {0: "batch", 1: "sequence"} for name in inputs}
+    export("distilbert", model, inputs, ["last_hidden_state"], dynamo=False, opset_version=14, dynamic_axes=axes)
+
+
+if __name__ == "__main__":
+    exports = {function.__name__: function for function in (vit, detr, distilbert)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(exports))
+    names = parser.parse_args().names or list(exports)
+    if unknown := set(names) - set(exports):
+        parser.error(f"there is no model {unknown.pop()!r}")
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        with torch.no_grad():
+            exports[name]()
+        print(FOLDER / f"{name}.onnx")
