@@ -1,1 +1,42 @@
-"""Loop mapping: plain Python and numpy, no IR."""
+"""Loop mapping: plain Python and numpy, no IR. The public names load on first use, to keep this import cheap."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .accelerator.constraints import PermutationConstraint
+    from .accelerator.cost import evaluate
+    from .accelerator.layer import Layer, Operand, Window
+    from .accelerator.loma import LomaEngine, TemporalMappingType
+    from .accelerator.nest import TemporalMapping
+    from .accelerator.search import Options, Request, map_layer
+
+_MODULES = {
+    "constraints": ("PermutationConstraint",),
+    "cost": ("evaluate",),
+    "layer": ("Layer", "Operand", "Window"),
+    "loma": ("LomaEngine", "TemporalMappingType"),
+    "nest": ("TemporalMapping",),
+    "search": ("Options", "Request", "map_layer"),
+}
+
+__all__ = [
+    "Layer",
+    "LomaEngine",
+    "Operand",
+    "Options",
+    "PermutationConstraint",
+    "Request",
+    "TemporalMapping",
+    "TemporalMappingType",
+    "Window",
+    "evaluate",
+    "map_layer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".accelerator.{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -61,7 +61,7 @@ class ArraySection(Section):
     """Multipliers along each axis."""
     unit_energy: Amount | None = None
     """Picojoules for one multiply-accumulate."""
-    systolic_dimensions: list[AxisName] = []
+    systolic_dimensions: list[AxisName] = Field(default=[])
     """The axes that take a cycle for each unit to drain."""
     unit_area: Amount | None = None
     input_precision: list[Count] | None = None
