@@ -26,7 +26,7 @@ from ..dialects.graph import (
     constant_value,
 )
 from ..dialects.graph.integer import FLOAT32, centered_conv, centered_matmul, is_byte
-from ..dialects.tensors import Array, dtype_of, shape_of, size_of, tensor_type
+from ..dialects.tensors import Array, dtype_of, shape_of, size_of
 from .quantize_grid import Grid
 from .quantize_plan import picks_elements
 
@@ -129,12 +129,6 @@ class Form:
         return replace(self, low=min(max(self.low, low), high), high=min(max(self.high, low), high))
 
 
-def retyped(build: GraphBuilder, op: Primitive, inputs: Sequence[SSAValue]) -> SSAValue:
-    """The same op on operands of another type, which the result takes from the first."""
-    result = tensor_type(op.shape, dtype_of(inputs[0]))
-    return build.add(type(op).create(operands=inputs, properties=dict(op.properties), result_types=[result]))
-
-
 def derive(build: GraphBuilder, op: Primitive, form_of: Callable[[SSAValue], Form | None]) -> Form | None:
     if isinstance(op, DequantizeOp):
         x, scale, zero = op.inputs[0], constant_value(op.inputs[1]), constant_value(op.inputs[2])
@@ -208,7 +202,7 @@ def _sum(build: GraphBuilder, op: PoolOp | ReduceOp, x: Term) -> Form | None:
         return None
     # Near the border a window holds fewer zero points.
     bias = op.evaluate(np.broadcast_to(x.bias, shape_of(op.input)))
-    return Form.of(retyped(build, op, [build.cast(x.value, np.int32)]), bias, x.multiplier)
+    return Form.of(build.add(op.rebuilt([build.cast(x.value, np.int32)])), bias, x.multiplier)
 
 
 def _moved(build: GraphBuilder, op: Primitive, form: Form) -> Form | None:
@@ -229,5 +223,5 @@ def _moved(build: GraphBuilder, op: Primitive, form: Form) -> Form | None:
     def move(array: Array) -> Array:
         return compact(op.evaluate(np.broadcast_to(array, shape_of(op.inputs[0])), *others)) if array.ndim else array
 
-    terms = (Term(retyped(build, op, [t.value, *op.inputs[1:]]), move(t.bias), move(t.multiplier)) for t in form.terms)
+    terms = (Term(build.add(op.rebuilt([t.value, *op.inputs[1:]])), move(t.bias), move(t.multiplier)) for t in form.terms)
     return replace(form, terms=tuple(terms), offset=move(form.offset))

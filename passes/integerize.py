@@ -39,19 +39,22 @@ from ..dialects.graph import (
 from ..dialects.graph.builder import folded
 from ..dialects.graph.integer import FLOAT32, LookupOp, RequantizeOp, is_byte
 from ..dialects.tensors import Array, dtype_of, shape_of, size_of
-from .integer_forms import Form, derive, retyped
+from .integer_forms import Form, derive
 from .quantize_grid import Grid
 from .quantize_plan import picks_elements
+from .rewriting import is_partitioned
 
 Table = tuple[SSAValue, Array]
 """Bytes, and the value that each of the 256 leads to."""
 
 
 @dataclass(frozen=True)
-class Integerize(ModulePass):
+class IntegerizePass(ModulePass):
     name = "integerize"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if is_partitioned(op):
+            return
         for block in dict.fromkeys(inner.parent for inner in op.walk() if isinstance(inner, DequantizeOp)):
             if block is not None:
                 with np.errstate(all="ignore"):
@@ -161,7 +164,7 @@ class _Rewriter:
         parts = [part or _quantize(build, value, grid) for part, value in zip(found, floats, strict=True)]
         if isinstance(op, PadOp):
             return build.pad(parts[0], op.before.data, op.after.data, grid.quantize(op.fill_value))
-        return retyped(build, op, [*parts, *op.inputs[len(parts) :]])
+        return build.add(op.rebuilt([*parts, *op.inputs[len(parts) :]]))
 
     def _dequantize_sums(self, op: Primitive) -> None:
         """Takes in the bias and the constant factors that follow."""

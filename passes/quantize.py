@@ -51,7 +51,7 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Quantize(ModulePass):
+class QuantizePass(ModulePass):
     name = "quantize"
 
     keep_float: tuple[str, ...] = ()

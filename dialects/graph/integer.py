@@ -14,7 +14,7 @@ from ..numbers import IntAttr, NumberAttr
 from ..tensors import Array, dtype_of, require, shape_of, tensor_type
 from .builder import GraphBuilder
 from .composite import CompositeOp
-from .primitive import broadcast_shapes, constant_value, splat_value
+from .primitive import Pointwise, broadcast_shapes, constant_value, splat_value
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -24,7 +24,7 @@ def is_byte(value: SSAValue) -> bool:
 
 
 @irdl_op_definition
-class RequantizeOp(CompositeOp):
+class RequantizeOp(CompositeOp, Pointwise):
     """Rescales a sum of integer tensors: clamp(round(sum of (x + bias) * multiplier) + zero, low, high).
 
     The operands are an (x, bias, multiplier) for each term, and perhaps an offset to add last. They broadcast. The bias
