@@ -58,7 +58,7 @@ def read_feeds(inputs: Sequence[Tensor], sources: Sequence[str], pixels: Pixels 
         elif "=" in source and not Path(source).exists():
             name = source.partition("=")[0]
             raise InputError(f"there is no input named {name!r}. The model takes {', '.join(map(describe, inputs))}")
-        elif source.lower().endswith(".npz") and (arrays := _read_numpy(Path(source))).keys() != {"arr_0"}:
+        elif source.lower().endswith(".npz") and (arrays := read_numpy(Path(source))).keys() != {"arr_0"}:
             for name, array in arrays.items():
                 feed(name, array)
         else:
@@ -79,7 +79,7 @@ def read_array(path: Path, tensor: Tensor, pixels: Pixels | None = None) -> NDAr
         return _read_protobuf(path)
     if path.suffix.lower() not in (".npy", ".npz"):
         return read_image(path, tensor, pixels or Pixels())
-    arrays = _read_numpy(path)
+    arrays = read_numpy(path)
     if len(arrays) == 1:
         return next(iter(arrays.values()))
     if tensor.name not in arrays:
@@ -87,8 +87,11 @@ def read_array(path: Path, tensor: Tensor, pixels: Pixels | None = None) -> NDAr
     return arrays[tensor.name]
 
 
-def _read_numpy(path: Path) -> Arrays:
+def read_numpy(path: Path, mapped: bool = False) -> Arrays:
+    """With `mapped`, an .npy file is read only as it is used."""
     try:
+        if mapped and not zipfile.is_zipfile(path):
+            return {"arr_0": np.load(path, mmap_mode="r")}
         with path.open("rb") as file:
             contents: NDArray[Any] | Mapping[str, NDArray[Any]] = np.load(file)
             return dict(contents) if isinstance(contents, Mapping) else {"arr_0": contents}

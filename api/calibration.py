@@ -103,6 +103,8 @@ def _runner(module: ModuleOp, build: Build | None) -> Callable[[Sample], list[Ar
 
 def _mark(value: SSAValue, mean: Array, low: float, high: float) -> None:
     owner = value.owner
-    build = GraphBuilder(Builder(InsertPoint.after(owner) if isinstance(owner, Operation) else InsertPoint.at_start(owner)))
+    build = GraphBuilder(
+        Builder(InsertPoint.after(owner) if isinstance(owner, Operation) else InsertPoint.at_start(owner))
+    )
     marked = build.add(ObservedOp(value, build.constant(mean.reshape(shape_of(value)[-1:]), np.float32), low, high))
     value.replace_uses_with_if(marked, lambda use: use.operation is not marked.owner)

@@ -33,7 +33,10 @@ class Histogram:
         if not np.isfinite([low, high]).all():
             raise FloatingPointError
         weight = 0.1 if self.size else 1
-        self.moving = (self.moving[0] + weight * (low - self.moving[0]), self.moving[1] + weight * (high - self.moving[1]))
+        self.moving = (
+            self.moving[0] + weight * (low - self.moving[0]),
+            self.moving[1] + weight * (high - self.moving[1]),
+        )
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.size += array.size
         rows = array.reshape(-1, len(self._sums))

@@ -142,7 +142,9 @@ def derive(build: GraphBuilder, op: Primitive, form_of: Callable[[SSAValue], For
     if isinstance(op, ElementwiseOp):
         return _arithmetic(build, op.FUNCTION, forms)
     # The rest move elements between places, so the integers must have the shape that the floats have.
-    if any(shape_of(term.value) != shape_of(x) for x, form in zip(op.inputs, forms, strict=False) for term in form.terms):
+    if any(
+        shape_of(term.value) != shape_of(x) for x, form in zip(op.inputs, forms, strict=False) for term in form.terms
+    ):
         return None
     if isinstance(op, ConvOp | MatmulOp):
         first, second = (form.term for form in forms)
@@ -223,5 +225,7 @@ def _moved(build: GraphBuilder, op: Primitive, form: Form) -> Form | None:
     def move(array: Array) -> Array:
         return compact(op.evaluate(np.broadcast_to(array, shape_of(op.inputs[0])), *others)) if array.ndim else array
 
-    terms = (Term(build.add(op.rebuilt([t.value, *op.inputs[1:]])), move(t.bias), move(t.multiplier)) for t in form.terms)
+    terms = (
+        Term(build.add(op.rebuilt([t.value, *op.inputs[1:]])), move(t.bias), move(t.multiplier)) for t in form.terms
+    )
     return replace(form, terms=tuple(terms), offset=move(form.offset))

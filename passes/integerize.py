@@ -193,7 +193,11 @@ def _requantize(build: GraphBuilder, form: Form, grid: Grid) -> SSAValue:
         return term.value
     operands: list[SSAValue] = []
     for term in form.terms:
-        operands += term.value, build.constant(term.bias, np.int32), build.constant(term.multiplier / grid.scale, FLOAT32)
+        operands += (
+            term.value,
+            build.constant(term.bias, np.int32),
+            build.constant(term.multiplier / grid.scale, FLOAT32),
+        )
     if form.offset.any():
         operands.append(build.constant(form.offset / grid.scale, FLOAT32))
     return build.add(RequantizeOp(operands, grid.dtype, grid.zero, low, high))

@@ -70,7 +70,9 @@ def matching(block: Block, patterns: Iterable[str]) -> set[Operation]:
         ops = [op for op in block.ops if any(n == pattern or fnmatchcase(n, pattern) for n in node_names(op))]
         if not ops:
             names = ", ".join(name for op in layers(block)[:3] for name in node_names(op)[:1])
-            raise ModelError(f"no node matches {pattern!r}, so none can be kept in float. Layers are named like {names}")
+            raise ModelError(
+                f"no node matches {pattern!r}, so none can be kept in float. Layers are named like {names}"
+            )
         found.update(ops)
     return found
 
@@ -89,7 +91,9 @@ def take_observations(block: Block) -> dict[SSAValue, Seen]:
     return seen
 
 
-def round_layers(block: Block, seen: dict[SSAValue, Seen], kept: Collection[Operation] = ()) -> dict[SSAValue, SSAValue]:
+def round_layers(
+    block: Block, seen: dict[SSAValue, Seen], kept: Collection[Operation] = ()
+) -> dict[SSAValue, SSAValue]:
     """Quantizes the layers whose inputs were seen, but for `kept`. Gives each rounded tensor's new value."""
     chosen = [op for op in layers(block) if op not in kept and all(value in seen for value in activations(op))]
     plan = Plan(block, chosen, kept)
