@@ -145,7 +145,9 @@ class _Writer:
                 return self.node(_REDUCTIONS[op.by.data], self.get(x, order), axes), order
             case graph.SoftmaxOp() | graph.ConcatOp():
                 kind, parts = "Softmax" if isinstance(op, graph.SoftmaxOp) else "Concat", op.inputs
-                return self.node(kind, *(self.get(part, order) for part in parts), axis=order.index(op.axis.data)), order
+                return self.node(
+                    kind, *(self.get(part, order) for part in parts), axis=order.index(op.axis.data)
+                ), order
             case graph.ReshapeOp():
                 return self.node("Reshape", self.get(x), op.shape, allowzero=1), plain
             case graph.BroadcastOp():
@@ -208,7 +210,11 @@ class _Writer:
         inputs = [self.get(op.inputs[0], order), self.get(op.inputs[1], (last, last - 1, *range(last - 1)))]
         user = op.result.get_user_of_unique_use()
         adds = isinstance(user, graph.ElementwiseOp) and user.FUNCTION == "add"
-        biased = user if adds and user and _is_known(user.operands[1]) and shape_of(user.operands[1]) == op.shape[-1:] else None
+        biased = (
+            user
+            if adds and user and _is_known(user.operands[1]) and shape_of(user.operands[1]) == op.shape[-1:]
+            else None
+        )
         if biased:
             inputs.append(self.get(biased.operands[1]))
         name = self.node("Conv", *inputs, group=op.groups.data, **_window(window, range(last - 1)))

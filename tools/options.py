@@ -42,15 +42,50 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
-def add_compile_options(parser: argparse.ArgumentParser) -> None:
-    """Declare the options that `compile_options` reads."""
-    add = parser.add_argument_group("compilation").add_argument
-    add("--target", default="host", help="a name from `afe targets`, or a YAML file (default: host)")
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
     add("--shape", type=named_shape, action="append", metavar="NAME=1x3x224x224", help="fix an input's shape")
     add("--dim", type=named_size, action="append", metavar="NAME=N", help="fix a named dimension in every input")
     add("--batch-size", type=positive, metavar="N", help="the first dimension of the inputs")
     add("--outputs", action="append", metavar="NAME,...", help="compute these tensors instead of the model's outputs")
-    add("--calibrate", type=Path, metavar="PATH", help="quantize to int8, with ranges from these sample inputs")
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "shapes": args.shape and dict(args.shape),
+        "dims": args.dim and dict(args.dim),
+        "batch_size": args.batch_size,
+        "outputs": args.outputs and [name for names in args.outputs for name in names.split(",")],
+    }
+
+
+def add_int8_options(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    add = parser.add_argument_group("int8").add_argument
+    add(
+        "--calibrate",
+        type=Path,
+        required=required,
+        metavar="PATH",
+        help="quantize, with ranges from these inputs: an .npy, an .npz, or a folder of those or of images",
+    )
+    methods = ("mse", "min-max", "moving-average", "percentile", "entropy")
+    add("--calibration-method", choices=methods, default="mse", help="how to choose each range (default: mse)")
+    add("--keep-float", action="append", metavar="PATTERN", help="leave these nodes in float, such as '/head/*'")
+    add("--min-sqnr", type=float, metavar="DB", help="keep the fewest layers in float that give each output this SQNR")
+    add_pixel_options(parser)
+
+
+def int8_options(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("calibration_method", "keep_float", "min_sqnr", "mean", "std", "bgr")
+    return {"calibration": args.calibrate} | {name: getattr(args, name) for name in names}
+
+
+def add_compile_options(parser: argparse.ArgumentParser) -> None:
+    """Declare the options that `compile_options` reads."""
+    add_model_options(parser)
+    add_int8_options(parser)
+    add = parser.add_argument_group("compilation").add_argument
+    add("--target", default="host", help="a name from `afe targets`, or a YAML file (default: host)")
     add("--strict", action="store_true", help="fail if an operator would fall back to the interpreter")
     add("--cc", metavar="COMMAND", help="the C compiler (default: $CC, then cc)")
     add(
@@ -66,11 +101,8 @@ def compile_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `afe.compile`."""
     return {
         "target": args.target,
-        "shapes": args.shape and dict(args.shape),
-        "dims": args.dim and dict(args.dim),
-        "batch_size": args.batch_size,
-        "outputs": args.outputs and [name for names in args.outputs for name in names.split(",")],
-        "calibration": args.calibrate,
+        **model_options(args),
+        **int8_options(args),
         "strict": args.strict,
         "cc": args.cc,
         "op_debug_level": args.op_debug_level,
@@ -91,6 +123,8 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_pixel_options(parser: argparse.ArgumentParser) -> None:
+    if parser.get_default("mean") is not None:
+        return  # calibration and inputs share them
     add = parser.add_argument_group("images", "A float input gets (pixel - mean) / std.").add_argument
     add("--mean", type=numbers, default=(0.0,), metavar="M[,M,M]", help="default: 0")
     add("--std", type=numbers, default=(255.0,), metavar="S[,S,S]", help="default: 255")

@@ -1,0 +1,69 @@
+"""`afe.quantize`: a float model in, a QDQ model and a report of the damage out."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+from xdsl.dialects.builtin import ModuleOp
+
+from ..dialects.module import notices
+from ..dialects.text import make_context
+from ..errors import InputError, ModelError
+from ..frontends.onnx.importer import import_onnx
+from ..passes.pipeline import SIMPLIFY
+from .damage import Damage
+from .export import export_onnx
+from .quantization import Int8Options, quantize_module
+from .samples import Source
+
+
+@dataclass(frozen=True)
+class Quantized:
+    damage: Damage
+    notices: tuple[str, ...]
+    _module: ModuleOp
+
+    def to_onnx(self) -> ModelProto:
+        """In QDQ form, which `afe.compile` and other tools take."""
+        return export_onnx(self._module)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """A failure leaves an earlier file whole."""
+        contents, path = self.to_onnx().SerializeToString(), Path(path)
+        if path.exists() and not path.is_file():
+            raise InputError(f"cannot write {path}: it is not an ordinary file")
+        partial = path.resolve().with_name(f".{path.name}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                partial.write_bytes(contents)
+                partial.replace(path.resolve())
+            finally:
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def quantize(
+    model: str | os.PathLike[str] | ModelProto,
+    calibration: Source,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    batch_size: int | None = None,
+    outputs: Sequence[str] | None = None,
+    progress: Callable[[str], None] = lambda activity: None,
+    **options: Any,
+) -> Quantized:
+    """Quantize as `afe.compile` does, and measure what each layer loses. docs/int8.md lists the options."""
+    settings = Int8Options(calibration, **{name: value for name, value in options.items() if value is not None})
+    progress("import")
+    module = import_onnx(model, shapes=shapes, dims=dims, batch_size=batch_size, outputs=outputs)
+    for kind in SIMPLIFY:
+        kind().apply(make_context(), module)
+    if (damage := quantize_module(module, settings, None, progress, measure=True)) is None:
+        raise ModelError("there is no float32 convolution or matmul to quantize. Compile the model as it is")
+    return Quantized(damage, tuple(notices(module)), module)

@@ -1,0 +1,58 @@
+"""Quantize a model, show what each layer loses, and write it as QDQ ONNX."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...errors import InputError
+from ..display import printable, progress_bar
+from ..options import add_int8_options, add_json_option, add_model_options, int8_options, model_options
+
+if TYPE_CHECKING:
+    from ...api.damage import Damage
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a float .onnx file")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write the QDQ model")
+    add_json_option(parser)
+    add_model_options(parser)
+    add_int8_options(parser, required=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.output and args.output.exists() and args.model.exists() and args.output.samefile(args.model):
+        raise InputError(f"{args.output} is the float model itself, which would be lost. Name another file")
+    with progress_bar() as progress:
+        from ...api.quantize import quantize
+
+        options = model_options(args) | int8_options(args)
+        quantized = quantize(args.model, progress=lambda activity: progress(activity, None), **options)
+    for notice in quantized.notices:
+        print(f"afe: note: {printable(notice)}", file=sys.stderr)
+    if not args.json:
+        print(_table(quantized.damage))
+    if args.output:
+        quantized.save(args.output)
+    if args.json:
+        written = args.output and str(args.output)
+        print(json.dumps({"model": written, **asdict(quantized.damage), "notices": quantized.notices}, indent=2))
+    elif args.output:
+        print(f"Wrote {args.output}")
+
+
+def _table(damage: Damage) -> str:
+    lines = ["Signal to quantization noise, in dB", f"{'own':>7} {'accumulated':>12} {'worst channel':>16}  node"]
+    for layer in damage.layers:
+        worst = f"{layer.worst_channel_sqnr:.1f} (#{layer.worst_channel})"
+        name = printable(next(iter(layer.nodes), "")) + " (float)" * layer.in_float
+        lines.append(f"{layer.own_sqnr:7.1f} {layer.accumulated_sqnr:12.1f} {worst:>16}  {name}")
+    for output in damage.outputs:
+        worst = f"{output.worst_channel_sqnr:.1f} (#{output.worst_channel})"
+        lines.append(f"{'':7} {output.sqnr:12.1f} {worst:>16}  output {printable(output.name)}")
+    return "\n".join(lines)
