@@ -10,17 +10,19 @@ from .errors import AfeError
 
 if TYPE_CHECKING:
     from .api.compile import compile
+    from .api.quantize import quantize
     from .runtime.model import Model, load
     from .targets.backend import Backend
 
 __version__ = "0.1.0"
-__all__ = ["AfeError", "Backend", "Model", "compile", "load"]
+__all__ = ["AfeError", "Backend", "Model", "compile", "load", "quantize"]
 
 _HOMES = {
     "Backend": ".targets.backend",
     "Model": ".runtime.model",
     "compile": ".api.compile",
     "load": ".runtime.model",
+    "quantize": ".api.quantize",
 }
 _SUBMODULES = ("backend", "dsl", "mapping")
 
