@@ -6,6 +6,7 @@ The public names are imported on first use, so that running a package does not l
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .dialects.operators import DEFERRED, register_operator
 from .errors import AfeError
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from .targets.backend import Backend
 
 __version__ = "0.1.0"
-__all__ = ["AfeError", "Backend", "Model", "compile", "load", "quantize"]
+__all__ = ["AfeError", "Backend", "Model", "compile", "load", "quantize", "register_operator"]
 
 _HOMES = {
     "Backend": ".targets.backend",
@@ -37,3 +38,9 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES})
+
+
+@register_operator(DEFERRED)
+def _run_deferred(*arrays: object, **node: object) -> object:
+    """Packages name this operator but only the front end has it, so the two are joined here, above both."""
+    return import_module(".frontends.onnx.deferred", __name__).run_node(*arrays, **node)

@@ -8,6 +8,9 @@ from ..errors import ModelError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+DEFERRED = "afe.Deferred"
+"""The built-in operator that imports an ONNX node at run time. The top of the package registers it."""
+
 
 @dataclass(frozen=True)
 class HostOperator:

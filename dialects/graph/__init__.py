@@ -14,7 +14,7 @@ from .host import HostOp
 from .integer import LookupOp, ObservedOp, RequantizeOp
 from .movement import BroadcastOp, ConcatOp, GatherOp, PadOp, ReshapeOp, SliceOp, TransposeOp, ViewOp
 from .ordered import ArgsortOp, CumulateOp, OrderedOp, ScatterOp
-from .primitive import Computation, ConstantOp, Primitive, constant_value, splat_value
+from .primitive import Computation, ConstantOp, Pointwise, Primitive, constant_value, splat_value
 from .reduction import ContractionOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ReducingOp, Window
 from .stage import CpuStageOp, StageOp, YieldOp, yielded
 
@@ -22,8 +22,9 @@ __all__ = [
     "ELEMENTWISE_OPS", "ArgsortOp", "BitcastOp", "BroadcastOp", "CastOp", "CompositeOp", "Computation", "ConcatOp",
     "ConstantOp", "ContractionOp", "ConvOp", "CpuStageOp", "CumulateOp", "DequantizeOp", "ElementwiseOp", "GatherOp",
     "Graph", "GraphBuilder", "HostOp", "IfOp", "LookupOp", "LoopOp", "MatmulOp", "ObservedOp", "OrderedOp", "PadOp",
-    "PoolOp", "Primitive", "QuantizeOp", "ReduceOp", "ReducingOp", "RequantizeOp", "ReshapeOp", "ScatterOp", "SliceOp",
-    "SoftmaxOp", "StageOp", "TransposeOp", "ViewOp", "Window", "YieldOp", "constant_value", "splat_value", "yielded",
+    "Pointwise", "PoolOp", "Primitive", "QuantizeOp", "ReduceOp", "ReducingOp", "RequantizeOp", "ReshapeOp",
+    "ScatterOp", "SliceOp", "SoftmaxOp", "StageOp", "TransposeOp", "ViewOp", "Window", "YieldOp", "constant_value",
+    "splat_value", "yielded",
 ]  # fmt: skip
 
 Graph = Dialect(

@@ -6,7 +6,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from ...dialects.graph import GraphBuilder, Window
-from ...dialects.tensors import Shape, dtype_of, shape_of
+from ...dialects.tensors import Shape, shape_of
 from .context import check, rank_of
 
 Ints = Sequence[int]
@@ -23,11 +23,6 @@ def channels_first(g: GraphBuilder, x: SSAValue) -> SSAValue:
 def spatial_shape(x: SSAValue) -> Shape:
     check(rank_of(x) > 2, f"the input needs a batch, channels and at least one more axis, but is {shape_of(x)}")
     return shape_of(x)[2:]
-
-
-def at_least_single(g: GraphBuilder, x: SSAValue) -> SSAValue:
-    """As a float that is wide enough for coordinates and for sums."""
-    return g.cast(x, np.promote_types(dtype_of(x), np.float32))
 
 
 def per_axis(values: Ints, count: int, least: int, name: str) -> Shape:
@@ -79,6 +74,6 @@ def tap_positions(window: Window, shape: Shape) -> list[np.ndarray[tuple[int, in
     ]
 
 
-def along(axis: int, rank: int) -> list[int]:
+def vector_shape(axis: int, rank: int) -> list[int]:
     """The shape that lays a vector along one axis."""
     return [-1 if other == axis else 1 for other in range(rank)]

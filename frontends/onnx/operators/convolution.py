@@ -9,12 +9,11 @@ from xdsl.ir import SSAValue
 from ....dialects.graph import Window
 from ....dialects.tensors import Shape, dtype_of, shape_of
 from ..context import Context, check, rank_of
+from ..idioms import widen
 from ..interpolation import Taps, axis_taps, interpolate, joint_taps, with_axis, zero_outside
 from ..registry import operator
 from ..windows import (
     Ints,
-    along,
-    at_least_single,
     channels_first,
     channels_last,
     extents,
@@ -23,6 +22,7 @@ from ..windows import (
     spatial_shape,
     split_padding,
     tap_positions,
+    vector_shape,
 )
 
 
@@ -140,7 +140,7 @@ def _phase_filters(g: Context, weights: SSAValue, window: Window, groups: int) -
         offsets = np.add.outer(np.arange(taps[-1])[::-1] * stride * dilations[-1], np.arange(stride))
         # A phase that has no weight at some tap takes the zero that was padded on.
         picked = np.where(offsets % dilation == 0, np.minimum(offsets // dilation, size), size)
-        weights = g.gather(weights, g.constant(picked.reshape(along(axis + 2, rank + 2))), axis + 2)
+        weights = g.gather(weights, g.constant(picked.reshape(vector_shape(axis + 2, rank + 2))), axis + 2)
     pairs = [size for pair in zip(taps, window.strides, strict=True) for size in pair]
     weights = g.reshape(weights, (groups, channels // groups, filters, *pairs))
     weights = g.transpose(weights, [*range(3, 3 + 2 * rank, 2), 1, 0, *range(4, 4 + 2 * rank, 2), 2])
@@ -174,14 +174,14 @@ def deform_conv(
     expected = (batch, offset_group * taps * rank, *counts)
     check(shape_of(offsets) == expected, f"the offsets have shape {shape_of(offsets)}, not {expected}")
 
-    offsets = g.reshape(at_least_single(g, offsets), (images, taps, rank, places))
+    offsets = g.reshape(widen(g, offsets), (images, taps, rank, places))
     tap_at, place_at = np.indices(window.sizes).reshape(rank, -1, 1), np.indices(counts).reshape(rank, 1, -1)
     axes: list[Taps] = []
     for axis, positions in enumerate(tap_positions(window, shape)):
         offset = g.reshape(g.slice_axis(offsets, 2, range(axis, axis + 1)), (images, taps, places))
         at = g.apply("add", offset, positions[place_at[axis], tap_at[axis]])
         axes.append(zero_outside(g, axis_taps(g, at, "linear"), shape[axis]))
-    pixels = g.reshape(at_least_single(g, x), (images, channels // offset_group, prod(shape)))
+    pixels = g.reshape(widen(g, x), (images, channels // offset_group, prod(shape)))
     samples = g.cast(interpolate(g, channels_last(g, pixels), joint_taps(g, axes, shape)), dtype_of(x))
     if mask is not None:
         samples = g.apply("mul", samples, with_axis(g, g.reshape(mask, (images, taps, places))))

@@ -10,8 +10,9 @@ from xdsl.ir import SSAValue
 from ....dialects.graph import PoolOp, ScatterOp, Window
 from ....dialects.tensors import Array, Shape, dtype_of, shape_of, size_of
 from ..context import Context, check, rank_of
+from ..idioms import widen
 from ..registry import operator
-from ..windows import Ints, along, at_least_single, extents, sliding_window, spatial_shape, tap_positions
+from ..windows import Ints, extents, sliding_window, spatial_shape, tap_positions, vector_shape
 
 
 def _rounded_up(window: Window, shape: Shape) -> Window:
@@ -90,19 +91,19 @@ def average_pool(
     shape = spatial_shape(x)
     declared = sliding_window(shape, kernel_shape, auto_pad, dilations, pads, strides)
     window = _rounded_up(declared, shape) if ceil_mode else declared
-    sums = _pool(g, at_least_single(g, x), "add", window)
+    sums = _pool(g, widen(g, x), "add", window)
     divisor = np.ones((), np.int64)
     for axis, positions in enumerate(tap_positions(window, shape)):
         before, after = (declared.before[axis], declared.after[axis]) if count_include_pad else (0, 0)
         counts = ((positions >= -before) & (positions < shape[axis] + after)).sum(1)
         is_uniform = len(set(counts.tolist())) == 1
-        divisor = divisor * (counts[0] if is_uniform else counts.reshape(along(axis + 2, rank_of(x))))
+        divisor = divisor * (counts[0] if is_uniform else counts.reshape(vector_shape(axis + 2, rank_of(x))))
     return g.cast(g.apply("mul", sums, 1 / np.maximum(divisor, 1)), dtype_of(x))
 
 
 def _norm(g: Context, x: SSAValue, p: float, total: Callable[[SSAValue], SSAValue]) -> SSAValue:
     check(p > 0, f"p must be positive, not {p}")
-    wide = at_least_single(g, x)
+    wide = widen(g, x)
     if p == 2:
         return g.cast(g.apply("sqrt", total(g.apply("mul", wide, wide))), dtype_of(x))
     return g.cast(g.apply("pow", total(g.apply("pow", g.apply("abs", wide), p)), 1 / p), dtype_of(x))
@@ -133,7 +134,7 @@ def global_max_pool(g: Context, x: SSAValue) -> SSAValue:
 
 @operator("GlobalAveragePool")
 def global_average_pool(g: Context, x: SSAValue) -> SSAValue:
-    sums = g.reduce(at_least_single(g, x), "add", range(2, rank_of(x)))
+    sums = g.reduce(widen(g, x), "add", range(2, rank_of(x)))
     count = prod(shape_of(x)[2:])
     return g.cast(g.apply("mul", sums, 1 / count if count else np.nan), dtype_of(x))
 
@@ -165,7 +166,7 @@ def max_unpool(
 def local_response_norm(
     g: Context, x: SSAValue, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> SSAValue:
-    rank, wide = rank_of(x), at_least_single(g, x)
+    rank, wide = rank_of(x), widen(g, x)
     check(rank > 1 and size > 0, "it needs a channel axis and a positive size")
 
     def channels(value: int, others: int) -> Shape:

@@ -8,10 +8,11 @@ from xdsl.ir import SSAValue
 
 from ....dialects.tensors import Array, dtype_of, shape_of, size_of
 from ..context import Context, axes_of, check, rank_of
+from ..idioms import widen
 from ..interpolation import cubic_polynomials
 from ..limits import check_shape
 from ..registry import operator
-from ..windows import along, at_least_single, channels_first, channels_last
+from ..windows import channels_first, channels_last, vector_shape
 
 UNROLLED_TAPS = 4
 """Up to this many taps are added one by one, which keeps the rank and fuses with the neighbours."""
@@ -78,7 +79,7 @@ def _pick(g: Context, x: SSAValue, axis: int, positions: Array) -> SSAValue:
     if step and (np.diff(positions) == step).all():
         return g.slice_axis(x, axis, range(int(positions[0]), int(positions[0]) + count * step, step))
     if not np.array_equal(positions, np.arange(shape[axis]).repeat(count // shape[axis])):
-        return g.gather(x, g.constant(positions.reshape(along(axis, len(shape))), np.int32), axis)
+        return g.gather(x, g.constant(positions.reshape(vector_shape(axis, len(shape))), np.int32), axis)
     # Transposes cannot sink through a change of rank, so repeat in the layout that the convolutions around it have.
     is_spatial = len(shape) > 3 and axis > 1
     x, axis = (channels_last(g, x), axis - 1) if is_spatial else (x, axis)
@@ -99,7 +100,7 @@ def _blend(g: Context, x: SSAValue, axis: int, positions: Array, weights: Array)
         terms = g.apply("mul", terms, weights.reshape(*weights.shape, *[1] * len(inner)))
         return g.reshape(g.reduce(terms, "add", [axis + 1]), (*outer, len(positions), *inner))
     total, *others = (
-        g.apply("mul", _pick(g, x, axis, tap), weight.reshape(along(axis, len(shape))))
+        g.apply("mul", _pick(g, x, axis, tap), weight.reshape(vector_shape(axis, len(shape))))
         for tap, weight in zip(positions.T, weights.T, strict=True)
     )
     for term in others:
@@ -160,7 +161,7 @@ def resize(
     if 0 in shape:
         return g.constant(np.zeros(shape, dtype))
 
-    x = x if mode == "nearest" else at_least_single(g, x)
+    x = x if mode == "nearest" else widen(g, x)
     outside: list[Array] = []
     # Shrinking first, and the inner axes before the outer, leaves the least to gather element by element.
     for axis in sorted(resized, key=lambda axis: (axis.size > axis.length, -axis.number)):
@@ -168,7 +169,7 @@ def resize(
             continue
         at, last = axis.coordinates(coordinate_transformation_mode), axis.length - 1
         if crops and (beyond := (at < 0) | (at > last)).any():
-            outside.append(beyond.reshape(along(axis.number, rank)))
+            outside.append(beyond.reshape(vector_shape(axis.number, rank)))
             at = at.clip(0, last)
         if mode == "nearest":
             rounding = nearest_mode or ("ceil" if axis.scale < 1 else "floor")

@@ -7,6 +7,7 @@ from xdsl.ir import SSAValue
 
 from ....dialects.tensors import dtype_of, shape_of
 from ..context import Context, check, rank_of
+from ..idioms import widen
 from ..interpolation import (
     Taps,
     axis_taps,
@@ -20,7 +21,7 @@ from ..interpolation import (
 )
 from ..limits import check_shape
 from ..registry import operator
-from ..windows import Ints, at_least_single, channels_first, channels_last, spatial_shape
+from ..windows import Ints, channels_first, channels_last, spatial_shape
 
 
 def _column(g: Context, x: SSAValue, number: int) -> SSAValue:
@@ -50,7 +51,7 @@ def grid_sample(
     check(padding_mode in ("zeros", "border", "reflection"), f"padding_mode {padding_mode!r} is unknown")
     fits = rank_of(grid) == rank_of(x) and (shape_of(grid)[0], shape_of(grid)[-1]) == (batch, len(shape))
     check(fits, f"a grid of {shape_of(grid)} does not suit an input of {shape_of(x)}")
-    wide = at_least_single(g, x)
+    wide = widen(g, x)
     grid = g.cast(grid, dtype_of(wide))
     axes: list[Taps] = []
     for axis, size in enumerate(shape):
@@ -93,7 +94,7 @@ def roi_align(
     check(rank_of(x) == 4 and shape_of(rois)[1:] == (4,), "it takes an input with 4 axes, and regions of 4 numbers")
     check(mode in ("avg", "max"), f"mode {mode!r} is unknown")
     transformation = coordinate_transformation_mode or ("half_pixel" if g.opset >= 16 else "output_half_pixel")
-    count, bins, wide = shape_of(rois)[0], (output_height, output_width), at_least_single(g, x)
+    count, bins, wide = shape_of(rois)[0], (output_height, output_width), widen(g, x)
     if not count:
         return g.constant(np.zeros((0, shape_of(x)[1], *bins), dtype_of(x)))
     corners = g.apply("mul", g.cast(rois, dtype_of(wide)), spatial_scale)
@@ -148,7 +149,7 @@ def max_roi_pool(
     """The maximum under a mask for each bin, along y and then along x. An empty bin gives 0."""
     fits = rank_of(x) == 4 and shape_of(rois)[1:] == (5,) and len(pooled_shape) == 2
     check(fits, "it takes an input with 4 axes, regions of 5 numbers, and a pooled_shape of 2")
-    count, rois = shape_of(rois)[0], at_least_single(g, rois)
+    count, rois = shape_of(rois)[0], widen(g, rois)
     corners = g.apply("mul", rois, spatial_scale)
     halves = g.apply("select", g.apply("less", corners, 0), -0.5, g.constant(0.5, dtype_of(rois)))
     corners = g.reshape(g.apply("trunc", g.apply("add", corners, halves)), (count, 1, 1, 1, 5))

@@ -1,0 +1,113 @@
+"""Operators that run in a CPU stage, mostly because the shape of the result depends on the data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ....dialects.graph import constant_value
+from ....dialects.tensors import Array, is_static, shape_of, size_of
+from ..context import Context, NotStatic, axis_of, check, rank_of
+from ..deferred import defer, has_constant_inputs
+from ..registry import fallback, operator
+from ..windows import vector_shape
+
+Results = tuple[SSAValue | None, ...]
+
+
+@fallback
+def at_run_time(g: Context, inputs: object, attributes: object, reason: NotStatic) -> Results:
+    if has_constant_inputs(g):
+        raise reason
+    return defer(g)
+
+
+def _in_numpy(g: Context, function: Callable[..., Array | tuple[Array, ...]], *inputs: SSAValue | None) -> Results:
+    """At once if the inputs are constants, as they are when a deferred node is imported again."""
+    arrays = [None if x is None else constant_value(x) for x in inputs]
+    if any(array is None and x is not None for array, x in zip(arrays, inputs, strict=True)):
+        return defer(g)
+    with np.errstate(all="ignore"):
+        results = function(*arrays)
+    return tuple(map(g.constant, results if isinstance(results, tuple) else (results,)))
+
+
+@operator("NonZero", open_shapes=True)
+def non_zero(g: Context, x: SSAValue) -> Results:
+    return _in_numpy(g, lambda array: np.argwhere(array).T.astype(np.int64), x)
+
+
+@operator("Det", open_shapes=True)
+def determinant(g: Context, x: SSAValue) -> Results:
+    return _in_numpy(g, lambda array: np.asarray(np.linalg.det(array.astype(np.float64)), array.dtype), x)
+
+
+@operator("Compress", open_shapes=True)
+def compress(g: Context, x: SSAValue, condition: SSAValue, *, axis: int | None = None) -> SSAValue | Results:
+    if (flags := constant_value(condition)) is None or not is_static(x):
+        return defer(g)
+    x, axis = (g.reshape(x, [size_of(x)]), 0) if axis is None else (x, axis_of(axis, rank_of(x)))
+    kept = np.flatnonzero(flags.ravel()[: shape_of(x)[axis]]).astype(np.int64)
+    return g.gather(x, g.constant(kept.reshape(vector_shape(axis, rank_of(x)))), axis)
+
+
+@operator("Unique", open_shapes=True)
+def unique(g: Context, x: SSAValue, *, axis: int | None = None, sorted: int = 1) -> Results:
+    number = 0 if axis is None else axis_of(axis, rank_of(x))
+
+    def distinct(array: Array) -> tuple[Array, ...]:
+        array = array.ravel() if axis is None else array
+        _, firsts, inverse, counts = np.unique(array, True, True, True, None if array.ndim == 1 else number)
+        order = np.arange(len(firsts)) if sorted else np.argsort(firsts)
+        numbers = (firsts[order], np.argsort(order)[inverse.ravel()], counts[order])
+        return array.take(firsts[order], number), *(values.astype(np.int64) for values in numbers)
+
+    return _in_numpy(g, distinct, x)
+
+
+@operator("NonMaxSuppression", open_shapes=True)
+def non_max_suppression(
+    g: Context,
+    boxes: SSAValue,
+    scores: SSAValue,
+    max_output_boxes_per_class: SSAValue | None = None,
+    iou_threshold: SSAValue | None = None,
+    score_threshold: SSAValue | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Results:
+    def select(boxes: Array, scores: Array, *options: Array | None) -> Array:
+        fits = scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4)
+        check(fits, f"boxes of {boxes.shape} do not suit scores of {scores.shape}")
+        most, overlap, least = (
+            default if option is None or not option.size else option.flat[0]
+            for option, default in zip(options, (0, 0.0, -np.inf), strict=True)
+        )
+        first, second = boxes[..., :2], boxes[..., 2:]
+        if center_point_box:
+            first, second = first - second / 2, first + second / 2
+        lows, highs = np.minimum(first, second), np.maximum(first, second)
+        rows = [
+            (batch, kind, box)
+            for batch, kind in np.argwhere((scores > least).any(2))
+            for box in _survivors(lows[batch], highs[batch], scores[batch, kind], int(most), overlap, least)
+        ]
+        return np.array(rows, np.int64).reshape(-1, 3)
+
+    return _in_numpy(g, select, boxes, scores, max_output_boxes_per_class, iou_threshold, score_threshold)
+
+
+def _survivors(lows: Array, highs: Array, scores: Array, most: int, overlap: Any, least: Any) -> list[int]:
+    """The best boxes first, leaving out each whose intersection over union with a better one exceeds `overlap`."""
+    left = np.flatnonzero(scores > least)
+    left = left[np.argsort(-scores[left], stable=True)]
+    boxes = np.vstack([lows[left].T, highs[left].T, (highs[left] - lows[left]).prod(1)])
+    kept: list[int] = []
+    while len(left) and len(kept) < most:
+        kept.append(int(left[0]))
+        best, boxes = boxes[:, :1], boxes[:, 1:]
+        shared = np.maximum(np.minimum(best[2:4], boxes[2:4]) - np.maximum(best[:2], boxes[:2]), 0).prod(0)
+        is_apart = ~(shared / (best[4] + boxes[4] - shared) > overlap)
+        left, boxes = left[1:][is_apart], boxes[:, is_apart]
+    return kept

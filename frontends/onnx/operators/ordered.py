@@ -1,0 +1,132 @@
+"""Scattering, sorting and running totals."""
+
+from math import prod
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ....dialects.graph import ArgsortOp, CumulateOp, ScatterOp
+from ....dialects.tensors import dtype_of, shape_of, size_of
+from ..context import Context, axis_of, check, rank_of
+from ..idioms import widen
+from ..registry import operator
+from ..windows import vector_shape
+
+
+def _scatter(g: Context, data: SSAValue, indices: SSAValue, updates: SSAValue, axis: int, reduction: str) -> SSAValue:
+    check(reduction in ("none", "add", "mul", "max", "min", "mean"), f"reduction {reduction!r} is unknown")
+    dtype = dtype_of(data)
+    if not size_of(updates):
+        return data
+    if reduction != "mean":
+        by = {"none": "set", **({"add": "max", "mul": "min"} if dtype.kind == "b" else {})}.get(reduction, reduction)
+        return g.add(ScatterOp(data, indices, updates, axis, by))
+    check(dtype.kind != "b", "bool has no mean")
+    wide = np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.dtype(f"{dtype.kind}8")
+    ones = [g.broadcast(g.constant(1, wide), shape_of(x)) for x in (data, updates)]
+    counts = g.add(ScatterOp(ones[0], indices, ones[1], axis, "add"))
+
+    def totals(function: str) -> SSAValue:
+        own = g.apply(function, g.cast(data, wide), counts)
+        others = g.apply(function, g.cast(updates, wide), g.gather(_corner(g, counts, updates, axis), indices, axis))
+        return g.add(ScatterOp(own, indices, others, axis, "add"))
+
+    if dtype.kind == "f":
+        sums = g.add(ScatterOp(g.cast(data, wide), indices, g.cast(updates, wide), axis, "add"))
+        return g.cast(g.apply("div", sums, counts), dtype)
+    # Summing quotients and remainders apart cannot overflow. The mean rounds down.
+    remainders = totals("rem")
+    mean = g.apply("add", totals("div"), g.apply("div", remainders, counts))
+    return g.cast(g.apply("sub", mean, g.cast(g.apply("less", g.apply("rem", remainders, counts), 0), wide)), dtype)
+
+
+def _corner(g: Context, data: SSAValue, updates: SSAValue, axis: int) -> SSAValue:
+    """The part of the data that the updates can reach."""
+    return g.slice(data, [range(shape_of(data if other == axis else updates)[other]) for other in range(rank_of(data))])
+
+
+@operator("ScatterElements", "Scatter")
+def scatter_elements(
+    g: Context, data: SSAValue, indices: SSAValue, updates: SSAValue, *, axis: int = 0, reduction: str = "none"
+) -> SSAValue:
+    return _scatter(g, data, indices, updates, axis_of(axis, rank_of(data)), reduction)
+
+
+@operator("ScatterND")
+def scatter_nd(
+    g: Context, data: SSAValue, indices: SSAValue, updates: SSAValue, *, reduction: str = "none"
+) -> SSAValue:
+    """The indexed axes are flattened into one."""
+    shape, (*outer, depth) = shape_of(data), shape_of(indices)
+    expected = (*outer, *shape[depth:])
+    check(depth <= len(shape) and shape_of(updates) == expected, f"the updates are {shape_of(updates)}, not {expected}")
+    count, inner = prod(outer), prod(shape[depth:])
+    indices, rows = g.reshape(indices, (count, depth)), g.constant(np.zeros((count, 1), np.int64))
+    for axis in range(depth):
+        # Looking the offset up checks each index against its own axis.
+        offsets = g.constant(np.arange(shape[axis])[:, None] * prod(shape[axis + 1 : depth]), np.int64)
+        offset = g.gather(offsets, g.slice_axis(indices, 1, range(axis, axis + 1)), 0)
+        rows = g.apply("add", rows, offset) if axis else offset
+    flat = g.reshape(data, (prod(shape[:depth]), inner))
+    return g.reshape(_scatter(g, flat, rows, g.reshape(updates, (count, inner)), 0, reduction), shape)
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    g: Context,
+    cache: SSAValue,
+    update: SSAValue,
+    write_indices: SSAValue | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> SSAValue:
+    rank, axis = rank_of(cache), axis_of(axis, rank_of(cache))
+    check(axis > 0 and mode in ("linear", "circular"), "the axis cannot be the batch, and mode is linear or circular")
+    length = shape_of(cache)[axis]
+    places = g.constant(np.arange(shape_of(update)[axis]).reshape(vector_shape(axis, rank)), np.int64)
+    if write_indices is not None:
+        places = g.apply("add", places, g.reshape(write_indices, [size_of(write_indices), *[1] * (rank - 1)]))
+    return _scatter(g, cache, g.apply("rem", places, length) if mode == "circular" else places, update, axis, "none")
+
+
+@operator("TopK")
+def top_k(g: Context, x: SSAValue, *, k: int, axis: int = -1, largest: int = 1) -> tuple[SSAValue, SSAValue]:
+    axis = axis_of(axis, rank_of(x))
+    check(0 <= k <= shape_of(x)[axis], f"cannot take {k} of {shape_of(x)[axis]} elements")
+    places = g.add(ArgsortOp(x, axis, k, "largest" if largest else "smallest"))
+    return g.gather(x, places, axis), places
+
+
+@operator("TopK", since=10)
+def top_k_by_input(
+    g: Context, x: SSAValue, k: SSAValue, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[SSAValue, SSAValue]:
+    return top_k(g, x, k=g.number(k, "k"), axis=axis, largest=largest)
+
+
+def _shifted(g: Context, x: SSAValue, axis: int, distance: int, fill: float) -> SSAValue:
+    """Each element moved `distance` further along the axis."""
+    before = [distance * (other == axis) for other in range(rank_of(x))]
+    return g.slice_axis(g.pad(x, before, [0] * rank_of(x), fill), axis, range(shape_of(x)[axis]))
+
+
+@operator("CumSum", "CumProd")
+def cumulate(g: Context, x: SSAValue, axis: SSAValue, *, exclusive: int = 0, reverse: int = 0) -> SSAValue:
+    number, by = axis_of(g.number(axis, "axis"), rank_of(x)), "add" if g.node.op_type == "CumSum" else "mul"
+    order = range(shape_of(x)[number])[:: -1 if reverse else 1]
+    y = g.slice_axis(widen(g, x) if dtype_of(x).kind == "f" else x, number, order)
+    y = g.add(CumulateOp(_shifted(g, y, number, 1, by == "mul") if exclusive else y, number, by))
+    return g.cast(g.slice_axis(y, number, order), dtype_of(x))
+
+
+@operator("LogCumSumExp")
+def log_cumulative_sum_exp(g: Context, x: SSAValue, *, axis: int = 0) -> SSAValue:
+    """Each round doubles the run of elements that every position covers."""
+    axis, y = axis_of(axis, rank_of(x)), widen(g, x)
+    for doubling in range(max(shape_of(x)[axis] - 1, 0).bit_length()):
+        earlier = _shifted(g, y, axis, 1 << doubling, -np.inf)
+        # Equal infinities have no difference to take.
+        gap = g.apply("select", g.apply("equal", y, earlier), 0, g.apply("abs", g.apply("sub", y, earlier)))
+        y = g.apply("add", g.apply("max", y, earlier), g.apply("log1p", g.apply("exp", g.apply("neg", gap))))
+    return g.cast(y, dtype_of(x))
