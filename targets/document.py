@@ -68,6 +68,7 @@ def read_document(path: Path) -> Document:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        hint += '; write a star in quotes, as "*"' if "alias" in str(error.context) else ""
         raise TargetError(f"{path}:{line}: not valid YAML: {error.problem}{hint}") from None
     except RecursionError:
         raise TargetError(f"{path}: values nest more than {MAX_DEPTH} deep") from None

@@ -1,5 +1,6 @@
 """The target file: ZigZag's hardware file, with an optional `cpu` section."""
 
+import json
 import re
 from typing import Annotated, Any, Literal, cast
 
@@ -183,3 +184,13 @@ def _check_chain(document: Document, chain: tuple[Memory, ...], role: Role) -> N
             if memory.port(role, direction) is None:
                 problem = f'no port carries "{role}, {direction}"; add that to the allocation of one'
                 raise document.error(["memories", memory.name, "ports"], problem)
+
+
+def json_schema() -> str:
+    """For editors. It checks keys and types; loading a file also checks that its parts agree."""
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **TargetFile.model_json_schema()}
+    return json.dumps(schema, indent=2)
+
+
+if __name__ == "__main__":
+    print(json_schema())

@@ -12,6 +12,8 @@ from .cpu import INSTRUCTION_SETS, Cpu
 from .host import DEFAULT_L1_BYTES, DEFAULT_L2_BYTES, host_cpu
 
 BUNDLED = Path(__file__).parent / "bundled"
+SCHEMA = Path(__file__).parent / "target.schema.json"
+"""Made by `python -m afe.targets.schema`."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from ...errors import MappingError
-from ...targets.accelerator import Accelerator
+from ...targets.accelerator import Accelerator, Role
 from ..schedule import Mapping
 from .constraints import Pin, constraints_from_pins
 from .cost import Cost, Setting, cost_model, itemise
@@ -57,6 +57,10 @@ class Request:
     pins: tuple[Pin, ...] = ()
     temporal: TemporalMapping | None = None
     """With this nothing is left to search, and the mapping is costed as it stands."""
+    roles: dict[str, Role] = field(default_factory=dict[str, Role])
+    """Inputs, by name, that the hardware is to see in another role."""
+    origin: str = field(default="", compare=False, repr=False)
+    """The file and line that asked for this, for messages."""
 
 
 @dataclass(frozen=True)
@@ -83,14 +87,17 @@ class Mapper:
 
     def map(self, layer: Layer, request: Request | None = None) -> MappedLayer:
         """Raises `MappingError`, with the layer's name and the reason, if it has no mapping."""
-        key = layer, repr(request := request or Request())
+        request = request or Request()
+        layer = replace(layer, inputs=tuple(replace(x, role=request.roles.get(x.name, x.role)) for x in layer.inputs))
+        key = layer, repr(request)
         if key not in self._results:
             try:
                 self._results[key] = self._map(layer, request)
             except MappingError as error:
                 self._results[key] = str(error)
         if isinstance(result := self._results[key], str):
-            raise MappingError(f"{layer.name} cannot be mapped onto {self.accelerator.name}: {result}")
+            asked = f" as {request.origin} asks" if request.origin else ""
+            raise MappingError(f"{layer.name} cannot be mapped onto {self.accelerator.name}{asked}: {result}")
         return replace(result, layer=layer)
 
     def _map(self, layer: Layer, request: Request) -> MappedLayer:

@@ -1,0 +1,143 @@
+"""Mapping files: ZigZag's, with an optional `memory_boundaries` that settles a mapping in full."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
+from typing import Annotated, Any, Literal, cast
+
+import yaml
+from pydantic import BeforeValidator, Field
+
+from ...targets.accelerator import Role
+from ...targets.document import Document, read_document
+from ...targets.schema import AxisName
+from ...targets.validation import Section, validate
+from .constraints import ANY, Pin
+from .layer import Layer
+from .nest import Factor, SpatialMapping, TemporalMapping, describe, unrolls
+from .search import MappedLayer, Request
+
+DEFAULT = "default"
+
+_FAMILIES = (
+    ("Conv", "QLinearConv", "ConvInteger", "ConvTranspose"),
+    ("MatMul", "Gemm", "QLinearMatMul", "MatMulInteger", "Einsum"),
+    ("Pooling", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"),
+    ("Add",),
+)
+"""Operators that are mapped alike. An entry for one serves the others, unless they have their own."""
+
+_HEADER = """\
+# Loops run innermost first. A memory boundary is the number of innermost loops that the operand's tile there covers.
+# Delete a layer's memory_boundaries, then its temporal_ordering, then its spatial_mapping, to have them searched.
+"""
+
+
+def _pin(value: object) -> Pin:
+    """From `K, 32` or `[K, 32]`."""
+    parts = cast(list[object], value) if isinstance(value, list) else str(value).split(",")
+    match = re.fullmatch(r"(\w+|\*),([1-9][0-9]{0,14}|\*)", ",".join(str(part).strip() for part in parts))
+    if not match or (match[1] == ANY and match[2] != ANY):
+        raise ValueError(f"expected a loop and a size above 0, such as K, 32; not {value!r}")
+    return match[1].upper(), None if match[2] == ANY else int(match[2])
+
+
+def _unrolls(value: object) -> list[Pin]:
+    items = cast(list[object], value) if isinstance(value, list) else [] if value is None else [value]
+    is_one_pair = len(items) == 2 and isinstance(items[1], int)  # `D1: [K, 32]`
+    pins = [_pin(items)] if is_one_pair else list(map(_pin, items))
+    if any(size is None for _, size in pins) or len(dict(pins)) < len(pins):
+        raise ValueError("expected each loop once, with a number for its size")
+    return pins
+
+
+class EntrySection(Section):
+    name: str
+    """An ONNX node's name, an operator, or "default"."""
+    spatial_mapping: dict[AxisName, Annotated[list[Factor], BeforeValidator(_unrolls)]] | None = None
+    spatial_mapping_hint: dict[AxisName, list[str]] | None = None
+    memory_operand_links: dict[Literal["O", "W", "I"], Role] | None = None
+    temporal_ordering: list[Annotated[Pin, BeforeValidator(_pin)]] | None = None
+    memory_boundaries: dict[str, dict[str, Annotated[int, Field(ge=0, le=1000)]]] | None = None
+
+
+@dataclass(frozen=True)
+class MappingFile:
+    """What a user has settled, for layers by name, by operator, and by default."""
+
+    requests: dict[str, Request]
+
+    def request(self, layer: Layer) -> Request:
+        family = next((names for names in _FAMILIES if layer.operator in names), ())
+        names = (layer.name, layer.operator, *family, DEFAULT)
+        return next((self.requests[name] for name in names if name in self.requests), Request())
+
+    def warnings(self, layers: Sequence[Layer]) -> list[str]:
+        """What in the file has no effect on these layers, and so may be misspelt."""
+        known = {DEFAULT, *(name for family in _FAMILIES for name in family)}
+        known |= {name for layer in layers for name in (layer.name, layer.operator)}
+        warnings = [f"{x.origin}: no layer is named {name}" for name, x in self.requests.items() if name not in known]
+        for request in self.requests.values():
+            if users := [layer for layer in layers if self.request(layer) is request]:
+                named = {loop for loop, _ in (*unrolls(request.spatial), *request.pins)} - {ANY}
+                if unknown := sorted(named.difference(*(layer.sizes for layer in users))):
+                    warnings.append(f"{request.origin}: ignoring {', '.join(unknown)}: its layers have no such loop")
+        return warnings
+
+
+def read_mapping_file(path: str | os.PathLike[str]) -> MappingFile:
+    document = read_document(Path(path))
+    if not isinstance(document.data, list):
+        raise document.error([], "expected a list of entries, each starting with `- name:`")
+    requests: dict[str, Request] = {}
+    for index, entry in enumerate(validate(document, list[EntrySection])):
+        requests.setdefault(entry.name, _request(entry, document, index))  # the first of a name counts
+    return MappingFile(requests)
+
+
+def _request(entry: EntrySection, document: Document, index: int) -> Request:
+    spatial: SpatialMapping = {axis: dict(factors) for axis, factors in (entry.spatial_mapping or {}).items()}
+    hints = {axis: tuple(loop.upper() for loop in x) for axis, x in (entry.spatial_mapping_hint or {}).items()}
+    links, pins = entry.memory_operand_links or {}, tuple(entry.temporal_ordering or ())
+    if links and (links.get("O") != "O" or len(set(links.values())) != 3):
+        raise document.error([index, "memory_operand_links"], "expected O: O, and I1 and I2 for I and W, in any order")
+    temporal = None
+    if entry.memory_boundaries is not None:
+        loops = tuple((loop, size) for loop, size in pins if size is not None)
+        if len(loops) < len(pins):
+            problem = "boundaries need every loop's size; give numbers, or delete memory_boundaries"
+            raise document.error([index, "temporal_ordering"], problem)
+        temporal = TemporalMapping(loops, entry.memory_boundaries)
+    origin = f"{document.path}:{document.line([index])}"
+    return Request(spatial, hints, pins, temporal, {str(name): role for name, role in links.items()}, origin)
+
+
+def format_mapping_file(layers: Iterable[MappedLayer]) -> str:
+    """A file that gives back exactly these mappings."""
+    return _HEADER + ("".join(map(_format_entry, layers)) or "[]\n")
+
+
+def _format_entry(mapped: MappedLayer) -> str:
+    lines = ["", f"- name: {_quoted(mapped.layer.name)}", f"  # {describe(mapped.layer.loops)}", "  spatial_mapping:"]
+    for axis, loops in mapped.spatial.items():
+        lines.append(f"    {axis}: [{', '.join(_quoted(f'{loop}, {size}') for loop, size in loops.items())}]")
+    roles = {operand.name: operand.role for operand in mapped.layer.operands}
+    if roles.get("I") == "I2":
+        lines.append("  memory_operand_links: {O: O, I: I2, W: I1}")
+    ordering = ", ".join(f"[{loop}, {size}]" for loop, size in mapped.temporal.loops)
+    lines += [f"  temporal_ordering: [{ordering}]", "  memory_boundaries:"]
+    for operand, cuts in mapped.temporal.boundaries.items():
+        below_home = [f"{_key(memory)}: {cut}" for memory, cut in cuts.items()][:-1]
+        lines.append(f"    {_key(operand)}: {{{', '.join(below_home)}}}")
+    return "\n".join(lines) + "\n"
+
+
+def _quoted(text: str) -> str:
+    return cast(Any, yaml).safe_dump(text, default_style='"', width=inf).strip()
+
+
+def _key(text: str) -> str:
+    return text if re.fullmatch(r"[A-Za-z]\w*", text, re.ASCII) and yaml.safe_load(text) == text else _quoted(text)

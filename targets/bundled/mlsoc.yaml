@@ -1,0 +1,83 @@
+# yaml-language-server: $schema=../target.schema.json
+#
+# An ILLUSTRATIVE accelerator, in the spirit of edge chips of the 50 TOPS class. Every figure is our own choice:
+# none comes from a vendor or from measured silicon. Sizes are in bits, and energies in picojoules.
+format: 1
+name: mlsoc
+description: An illustrative system-on-chip, with this machine standing in for its application processor
+
+cpu:
+  isa: host
+
+# 10 x 10 tiles of 16 x 16 multipliers: 51 TOPS at 1 GHz.
+operational_array:
+  dimensions: [D1, D2, D3, D4]
+  sizes: [16, 16, 10, 10]
+  unit_energy: 0.1
+
+memories:
+  weight_registers:  # each weight is broadcast to all the tiles
+    size: 128
+    r_cost: 0.5
+    w_cost: 0.1
+    operands: [I2]
+    served_dimensions: [D3, D4]
+    ports:
+      - {name: r_port_1, type: read, bandwidth_min: 8, bandwidth_max: 8, allocation: ["I2, tl"]}
+      - {name: w_port_1, type: write, bandwidth_min: 8, bandwidth_max: 8, allocation: ["I2, fh"]}
+
+  accumulators:  # 16 sums under each adder tree
+    size: 512
+    r_cost: 0.1
+    w_cost: 0.1
+    operands: [O]
+    served_dimensions: [D2]
+    ports:
+      - {name: r_port_1, type: read, bandwidth_min: 32, bandwidth_max: 32, allocation: ["O, tl"]}
+      - {name: r_port_2, type: read, bandwidth_min: 32, bandwidth_max: 32, allocation: ["O, th"]}
+      - {name: w_port_1, type: write, bandwidth_min: 32, bandwidth_max: 32, allocation: ["O, fl"]}
+      - {name: w_port_2, type: write, bandwidth_min: 32, bandwidth_max: 32, allocation: ["O, fh"]}
+
+  tile_buffer:  # 2 MiB, banked across the tiles
+    size: 16777216
+    r_cost: 400
+    w_cost: 450
+    operands: [I1, I2, O]
+    served_dimensions: [D1, D2, D3, D4]
+    ports:
+      - {name: r_port_1, type: read, bandwidth_min: 128, bandwidth_max: 12800, allocation: ["I1, tl"]}
+      - {name: r_port_2, type: read, bandwidth_min: 128, bandwidth_max: 12800, allocation: ["I2, tl"]}
+      - {name: r_port_3, type: read, bandwidth_min: 128, bandwidth_max: 12800, allocation: ["O, tl", "O, th"]}
+      - {name: w_port_1, type: write, bandwidth_min: 128, bandwidth_max: 12800, allocation: ["O, fl"]}
+      - {name: w_port_2, type: write, bandwidth_min: 128, bandwidth_max: 12800, allocation: ["I1, fh", "I2, fh", "O, fh"]}
+
+  sram:  # 24 MiB
+    size: 201326592
+    r_cost: 600
+    w_cost: 650
+    operands: [I1, I2, O]
+    served_dimensions: [D1, D2, D3, D4]
+    ports:
+      - name: r_port_1
+        type: read
+        bandwidth_min: 128
+        bandwidth_max: 4096
+        allocation: ["I1, tl", "I2, tl", "O, tl", "O, th"]
+      - name: w_port_1
+        type: write
+        bandwidth_min: 128
+        bandwidth_max: 4096
+        allocation: ["I1, fh", "I2, fh", "O, fh", "O, fl"]
+
+  dram:  # 4 GiB, 32 GB/s at 1 GHz
+    size: 34359738368
+    r_cost: 1500
+    w_cost: 1600
+    operands: [I1, I2, O]
+    served_dimensions: [D1, D2, D3, D4]
+    ports:
+      - name: rw_port_1
+        type: read_write
+        bandwidth_min: 256
+        bandwidth_max: 256
+        allocation: ["I1, tl", "I2, tl", "O, tl", "O, fl"]
