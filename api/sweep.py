@@ -88,7 +88,7 @@ def check_plot(path: PathLike) -> None:
 
 
 def write_plot(results: Sequence[ModelMapping], path: PathLike) -> None:
-    """Energy against latency, with a line through the Pareto front. Targets that cannot run every layer are left out."""
+    """Energy against latency, with a line along the Pareto front. A target that cannot run a layer is left out."""
     check_plot(path)
     from matplotlib.figure import Figure
 

@@ -222,11 +222,11 @@ def _buffers(placement: Placement, partial: list[bool]) -> list[Buffer]:
 
 
 def _bottleneck(traffic: tuple[Traffic, ...], steps: int, cycles: float) -> str:
-    """The busiest port, if it is busier than the array or the array waits longer than it works."""
+    """The busiest port, if it is a tenth busier than the array, or if the array waits longer than it works."""
     busy = defaultdict[str, float](float)
     for item in traffic:
         busy[f"{item.memory}.{item.port}"] += item.cycles
     # A port that only serves the array, one step a cycle, is as busy as the array and not to blame.
     blamed = {f"{x.memory}.{x.port}" for x in traffic if x.link} | {port for port in busy if busy[port] > steps}
     port = max(sorted(blamed), key=busy.__getitem__, default=None)
-    return port if port and (busy[port] > steps or cycles > 2 * steps) else "compute"
+    return port if port and (busy[port] > 1.1 * steps or cycles > 2 * steps) else "compute"
