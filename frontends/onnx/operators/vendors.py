@@ -1,0 +1,75 @@
+"""Operators from outside the default domain: ONNX Runtime's fusions, and the tensor operators of ai.onnx.ml."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ....dialects.tensors import dtype_of, shape_of, size_of
+from ..context import Context, check, rank_of
+from ..idioms import combine, scaled, take, widen
+from ..registry import operator
+from .activations import gelu, swish
+from .normalization import layer_normalization, rms_normalization
+from .products import matmul, swap_last
+
+MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
+
+
+@operator("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def bias_gelu(g: Context, x: SSAValue, bias: SSAValue | None = None) -> SSAValue:
+    x = x if bias is None else g.apply("add", x, bias)
+    return gelu(g, x, approximate="tanh" if g.node.op_type == "FastGelu" else "none")
+
+
+@operator("QuickGelu", domain=MICROSOFT)
+def quick_gelu(g: Context, x: SSAValue, *, alpha: float = 1.702) -> SSAValue:
+    return swish(g, x, alpha=alpha)
+
+
+@operator("FusedMatMul", domain=MICROSOFT)
+def fused_matmul(
+    g: Context, a: SSAValue, b: SSAValue, *, alpha: float = 1, transA: int = 0, transB: int = 0, transBatchA: int = 0, transBatchB: int = 0
+) -> SSAValue:
+    def prepared(x: SSAValue, rotates: int, swaps: int) -> SSAValue:
+        x = g.transpose(x, (*range(1, rank_of(x) - 1), 0, rank_of(x) - 1)) if rotates else x
+        return swap_last(g, x) if swaps else x
+
+    return scaled(g, matmul(g, prepared(a, transBatchA, transA), prepared(b, transBatchB, transB)), alpha)
+
+
+def _skip_sum(g: Context, *terms: SSAValue | None) -> SSAValue:
+    check(not g.wants(1) and not g.wants(2), "its mean and deviation are for training: export the model for inference")
+    return combine(g, "add", [term for term in terms if term is not None])
+
+
+@operator("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_normalization(
+    g: Context, x: SSAValue, skip: SSAValue, gamma: SSAValue, beta: SSAValue | None = None, bias: SSAValue | None = None, *, epsilon: float = 1e-12
+) -> tuple[SSAValue | None, ...]:
+    total = _skip_sum(g, x, skip, bias)
+    return layer_normalization(g, total, gamma, beta, epsilon=epsilon)[0], None, None, total
+
+
+@operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_rms_normalization(
+    g: Context, x: SSAValue, skip: SSAValue, gamma: SSAValue, bias: SSAValue | None = None, *, epsilon: float = 1e-12
+) -> tuple[SSAValue | None, ...]:
+    total = _skip_sum(g, x, skip, bias)
+    return rms_normalization(g, total, gamma, epsilon=epsilon), None, None, total
+
+
+@operator("ArrayFeatureExtractor", domain=ML)
+def array_feature_extractor(g: Context, x: SSAValue, indices: SSAValue) -> SSAValue:
+    x = g.reshape(x, (1, *shape_of(x))) if rank_of(x) == 1 else x
+    return take(g, x, g.reshape(indices, [size_of(indices)]), rank_of(x) - 1)
+
+
+@operator("Binarizer", domain=ML)
+def binarizer(g: Context, x: SSAValue, *, threshold: float = 0) -> SSAValue:
+    return g.cast(g.apply("less", threshold, widen(g, x)), dtype_of(x))
+
+
+@operator("Scaler", domain=ML)
+def scaler(g: Context, x: SSAValue, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> SSAValue:
+    return g.apply("mul", g.apply("sub", g.cast(x, np.float32), np.array(offset)), np.array(scale))
