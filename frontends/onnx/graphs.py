@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, TypeProto
 from xdsl.ir import Block, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
@@ -19,7 +19,7 @@ from .blockers import Blockers
 from .context import Context, NotStatic, Value, check
 from .protos import TensorReader, attribute_value, domain_of, subgraphs
 from .registry import Operator, find_fallback, find_operator
-from .schemas import check_attributes, find_schema, opsets_of, schema_function
+from .schemas import check_attributes, check_sequences, declared_type, find_schema, opsets_of, schema_function
 from .structure import (
     FunctionKey,
     TooLarge,
@@ -32,7 +32,7 @@ from .structure import (
 )
 
 # What operators and numpy raise when a node's operands or attributes make no sense.
-_REFUSALS = (AfeError, VerifyException, ValueError, TypeError, LookupError, ArithmeticError)
+_REFUSALS = (AfeError, VerifyException, ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
 
 
 class Blocked(Exception):
@@ -68,6 +68,8 @@ class Scope:
     names: ChainMap[str, Value | _Unread | Blocked] = field(default_factory=ChainMap[str, Any])
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict[str, AttributeProto])
     """Those of the function call that is being expanded."""
+    declared: Mapping[str, TypeProto] = field(default_factory=dict[str, TypeProto])
+    """The types that the file claims for the main graph's tensors."""
     prefix: str = ""
     caller: str | None = None
     """Inside the standard's own definition of an operator, the node that the user knows."""
@@ -84,7 +86,7 @@ class Scope:
         return self._values(outputs)
 
     def inline(self, graph: GraphProto, arguments: Sequence[Value], block: Block) -> list[Value]:
-        inner = replace(self, block=block, names=self.names.new_child(), depth=self.depth + 1)
+        inner = replace(self, block=block, names=self.names.new_child(), declared={}, depth=self.depth + 1)
         inner.declare(graph)
         unbound = [input.name for input in graph.input[len(arguments) :] if input.name not in inner.names.maps[0]]
         fits = len(arguments) <= len(graph.input) and not unbound
@@ -119,7 +121,7 @@ class Scope:
         self.session.nodes += 1
         check_count(self.session.nodes)
         name = self.caller or self.prefix + node_name(node)
-        results: Sequence[Value | Blocked] = [Blocked()] * len(node.output)
+        results: Sequence[Value | Blocked] | None = None
         try:
             results = self._convert(self._resolved(node), name)
         except Blocked:
@@ -130,7 +132,13 @@ class Scope:
             if self.caller is not None:
                 raise
             self.session.blockers.add_node(node, name, error)
+        results = [self._stand_in(output) for output in node.output] if results is None else results
         self.names.update((output, result) for output, result in zip(node.output, results, strict=False) if output)
+
+    def _stand_in(self, name: str) -> SSAValue | Blocked:
+        """Where the file gives the type of a failed node's output, the nodes after it can still be checked."""
+        type = declared_type(self.declared[name]) if name in self.declared else None
+        return Blocked() if type is None else Block(arg_types=[type]).args[0]
 
     def _inspect(self, graphs: Iterable[GraphProto | FunctionProto]) -> None:
         """Look for unknown operators where the import cannot go."""
@@ -195,6 +203,7 @@ class Scope:
             self,
             opsets={**self.opsets, **opsets_of(function)},
             names=ChainMap(names),
+            declared={},
             attributes={attribute.name: attribute for attribute in (*function.attribute_proto, *node.attribute)},
             depth=self.depth + 1,
         )
@@ -206,7 +215,10 @@ class Scope:
         while inputs and inputs[-1] is None and not (operator.sequences and g.node.input[len(inputs) - 1]):
             inputs.pop()
         attributes = {item.name: attribute_value(item, self.session.reader) for item in g.node.attribute}
-        check(operator.sequences or not any(isinstance(x, list) for x in inputs), "it takes tensors, not sequences")
+        if operator.sequences:
+            check_sequences(find_schema(domain_of(g.node.domain), g.node.op_type, g.opset), inputs)
+        else:
+            check(not any(isinstance(value, list) for value in inputs), "it takes tensors, not sequences")
         try:
             for value in inputs:
                 if isinstance(value, SSAValue) and not operator.open_shapes and not is_static(value):

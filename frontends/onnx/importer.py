@@ -62,7 +62,7 @@ class Importer:
     ) -> ModuleOp:
         graph, session = self.model.graph, self.session
         check(self.model.HasField("graph"), f"{self.name} has no graph: export it again")
-        scope = Scope(session, Block(), self._opsets())
+        scope = Scope(session, Block(), self._opsets(), declared={v.name: v.type for v in graph.value_info})
         check_size(graph, session.functions)
         names = chosen_outputs(graph, outputs)
         scope.declare(graph)

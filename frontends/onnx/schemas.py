@@ -5,11 +5,13 @@ from functools import cache
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper
+from xdsl.dialects.builtin import TensorType
 from xdsl.ir import SSAValue
 
-from ...dialects.tensors import OPEN, dtype_of, shape_of
+from ...dialects.tensors import OPEN, dtype_of, shape_of, tensor_type
+from ...errors import ModelError
 from .context import Value, check
-from .protos import domain_of
+from .protos import domain_of, dtype_from_onnx
 
 
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
@@ -36,6 +38,23 @@ def check_attributes(node: NodeProto, schema: Any) -> None:
     for attribute in node.attribute:
         if (expected := types.get(attribute.name, attribute.type)) != attribute.type:
             check(False, f"attribute {attribute.name!r} must be of type {AttributeProto.AttributeType.Name(expected)}")
+
+
+def check_sequences(schema: Any, inputs: Sequence[Value]) -> None:
+    for formal, value in zip(() if schema is None else schema.inputs, inputs, strict=False):
+        if value is not None and isinstance(value, list) not in {"seq(" in type for type in formal.types}:
+            check(False, f"input {formal.name!r} must be a {'tensor' if isinstance(value, list) else 'sequence'}")
+
+
+def declared_type(type: TypeProto) -> TensorType | None:
+    """If it is a tensor of static shape that afe can hold."""
+    tensor = type.tensor_type
+    if not tensor.HasField("shape") or not all(size.dim_value > 0 for size in tensor.shape.dim):
+        return None
+    try:
+        return tensor_type((size.dim_value for size in tensor.shape.dim), dtype_from_onnx(tensor.elem_type))
+    except ModelError:
+        return None
 
 
 def _type_proto(value: Value) -> TypeProto:

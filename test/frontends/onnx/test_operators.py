@@ -47,7 +47,6 @@ CASES = [
     (13, "y = Det(x)", {"x": np.float32([[[0, 1], [1, 0]], [[0, 1], [0, 2]]])}, {}),
     (13, "q = SplitToSequence<axis=1, keepdims=0>(x) e = SequenceErase(q, i) t = SequenceAt(q, i) r = SequenceInsert(e, t) y = ConcatFromSequence<axis=-1, new_axis=1>(r) y2 = SequenceLength(e)", X, {"i": 0}),
     (17, "q = SplitToSequence<axis=3>(x, n) r = SequenceMap<body = f (float[] e) => (float[] o) { o = Neg(e) }>(q) y = ConcatFromSequence<axis=3>(r)", X, {"n": 2}),
-    (17, "y = DFT<onesided=1>(x)", {"x": normal(2, 4100, 1)}, {}),
     (17, "y = DFT<inverse=1>(x, n)", {"x": normal(1, 2500, 2)}, {"n": 4096}),
     (17, "y = STFT(x, s, w)", {"x": normal(2, 200, 1)}, {"s": 12, "w": normal(32)}),
     (18, "y = Mish(x)", {"x": normal(50) * 20}, {}),
@@ -91,6 +90,12 @@ def test_einsum_is_numpys(data):
     feeds = {f"x{n}": np.asarray(array, np.float64) for n, array in enumerate(arrays)}
     model = model_of(f'y = Einsum<equation="{equation}">({", ".join(feeds)})', feeds)
     assert_close(imported_outputs(model, feeds), [np.asarray(np.einsum(equation, *feeds.values()))], 1e-9)
+
+
+def test_a_long_transform_is_numpys():
+    feeds = {"x": normal(2, 4100, 1)}
+    expected = np.fft.rfft(feeds["x"], axis=1).view(np.float32)
+    assert_close(imported_outputs(model_of("y = DFT<onesided=1>(x)", feeds), feeds), [expected], 1e-5)
 
 
 def test_layer_norm_survives_a_large_mean():
