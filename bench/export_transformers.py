@@ -7,12 +7,24 @@ It needs torch, transformers and onnxscript, which afe itself does not, so give 
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onnx-models"
+RESNET_NAMES = [
+    (r"^conv1", "embedder.embedder.convolution"),
+    (r"^bn1", "embedder.embedder.normalization"),
+    (r"^layer(\d)", lambda match: f"encoder.stages.{int(match[1]) - 1}.layers"),
+    (r"conv(\d)", lambda match: f"layer.{int(match[1]) - 1}.convolution"),
+    (r"bn(\d)", lambda match: f"layer.{int(match[1]) - 1}.normalization"),
+    (r"downsample\.0", "shortcut.convolution"),
+    (r"downsample\.1", "shortcut.normalization"),
+]
 
 
 class Outputs(torch.nn.Module):
@@ -45,8 +57,18 @@ def vit():
 
 
 def detr():
-    """By tracing. The backbone is transformers' own ResNet-50 or timm's, whichever the checkpoint names."""
-    model = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    """By tracing. The checkpoint's backbone goes into transformers' own ResNet-50, which spares timm and torchvision."""
+    repo = "facebook/detr-resnet-50"
+    config = transformers.DetrConfig.from_pretrained(repo)
+    config.backbone_config = transformers.ResNetConfig(out_indices=[1, 2, 3, 4])
+    model = transformers.DetrForObjectDetection.from_pretrained(repo, config=config)
+    backbone = {}
+    for key, tensor in load_file(hf_hub_download(repo, "model.safetensors")).items():
+        if (name := key.partition("backbone.conv_encoder.model.")[2]) and "num_batches" not in name:
+            for pattern, replacement in RESNET_NAMES:
+                name = re.sub(pattern, replacement, name)
+            backbone[name] = tensor
+    model.model.backbone.model.load_state_dict(backbone)
     inputs = {"pixel_values": torch.randn(1, 3, 480, 640)}
     export("detr", model, inputs, ["logits", "pred_boxes"], dynamo=False, opset_version=17)
 

@@ -17,6 +17,7 @@ from ...dialects.tensors import is_static
 from ...errors import AfeError, ModelError
 from .blockers import Blockers
 from .context import Context, NotStatic, Value, check
+from .custom import custom_operator
 from .protos import TensorReader, attribute_value, domain_of, subgraphs
 from .registry import Operator, find_fallback, find_operator
 from .schemas import check_attributes, check_sequences, declared_type, find_schema, opsets_of, schema_function
@@ -171,7 +172,7 @@ class Scope:
             return function
         opset = self.opsets.get(domain, 1)
         schema = find_schema(domain, node.op_type, opset)
-        if (operator := find_operator(domain, node.op_type, opset)) is not None:
+        if (operator := custom_operator(domain, node.op_type) or find_operator(domain, node.op_type, opset)) is not None:
             inputs = list(node.input)
             while inputs and not inputs[-1]:
                 inputs.pop()
