@@ -38,7 +38,7 @@ from ..dialects.locations import node_names
 from ..dialects.module import main_function
 from ..dialects.tensors import Array, shape_of
 from ..errors import ModelError
-from .quantize_grid import Grid, weight_peaks, weight_scales
+from .quantize_grid import Grid, round_windows, weight_peaks, weight_scales
 from .quantize_plan import Plan, Role, activations, is_constant, layers
 
 
@@ -148,7 +148,8 @@ def _round_weights(op: ContractionOp, input: Seen) -> None:
     row = int(np.prod(weights.shape[-3 if isinstance(op, ConvOp) else -2 : -1]))
     peaks = weight_peaks(weights.reshape(-1, row, weights.shape[-1]), paired=not is_depthwise)
     scales = weight_scales(peaks, bias, input.grid.scale)
-    steps = np.rint(weights / scales).astype(np.int8)
+    taps = int(np.prod(weights.shape[:-2])) if isinstance(op, ConvOp) else 1
+    steps = round_windows((weights / scales).reshape(taps, -1)).reshape(weights.shape)
     _replace_constant(op, 1, _dequantized(build, steps, scales))
 
     bias_scales = scales * np.float32(input.grid.scale)

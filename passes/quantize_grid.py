@@ -57,3 +57,18 @@ def weight_scales(peaks: Array, bias: Array, input_scale: float) -> Array:
     """A channel whose weights are nothing beside its bias takes its scale from the bias, which would overflow."""
     scales = np.maximum(peaks / 127, np.abs(bias) / (input_scale * BIAS_STEPS))
     return np.where(scales > 0, np.maximum(scales, SMALLEST_SCALE), 1).astype(np.float32)
+
+
+def round_windows(steps: Array) -> Array:
+    """Weights [taps, ...] as int8, each rounded up or down so that the errors of a window nearly cancel.
+
+    Neighbouring pixels are alike, so most of a window's noise comes from the sum of its errors.
+    """
+    nearest = np.rint(steps)
+    if len(steps) == 1:
+        return nearest.astype(np.int8)
+    errors = steps - nearest
+    owed = np.rint(errors.sum(0))
+    # The weights that were nearest to rounding the other way do so.
+    ranks = (-errors * np.sign(owed)).argsort(0, stable=True).argsort(0)
+    return (nearest + np.sign(owed) * (ranks < np.abs(owed))).astype(np.int8)
