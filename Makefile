@@ -8,7 +8,7 @@ INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check -c
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint format bench models constraints clean
+.PHONY: demo test test-slow fuzz lint format bench models constraints clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo
@@ -21,6 +21,9 @@ test: $(VENV)/.test
 test-slow: $(VENV)/.test
 	-"$(BIN)/python" bench/models.py
 	OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" -q -rfEs -n $(JOBS) --dist worksteal -m slow $(ARGS)
+
+fuzz: $(VENV)/.test
+	"$(BIN)/python" test/fuzz.py --sanitize $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	"$(BIN)/ruff" check
