@@ -35,10 +35,9 @@ def custom_operator(domain: str, op_type: str) -> Operator | None:
 
 
 def _plain(name: str, value: Any) -> Any:
-    plain: Any = value.tolist() if isinstance(value, np.ndarray) else value
-    items: list[Any] = plain if isinstance(plain, list) else [plain]
-    check(all(isinstance(item, int | float | str | list) for item in items), f"attribute {name!r} is not plain data")
-    return plain
+    array = np.asarray(value)
+    check(array.dtype.kind in "biufU", f"attribute {name!r} must be numbers or text")
+    return array.tolist()
 
 
 def sample_of(value: SSAValue | None, open_size: int) -> Array | None:

@@ -30,7 +30,7 @@ from ...dialects.tensors import OPEN, Array, dtype_of, shape_of, tensor_type
 from ...errors import InputError, ModelError
 from ...runtime.interpreter import interpret
 from .blockers import Blockers
-from .context import Context, check, sources
+from .context import Context, Value, check, sources
 from .custom import sample_of
 from .graphs import Blocked, Scope, Session
 from .protos import TensorReader, domain_of, dtype_from_onnx, subgraphs
@@ -78,7 +78,8 @@ def _read_values(g: Context) -> dict[str, Any]:
 
 def has_constant_inputs(g: Context) -> bool:
     """Then run time would know no more than we do."""
-    return all(isinstance(x, SSAValue) and constant_value(x) is not None for x in _read_values(g).values())
+    values: list[Value] = list(_read_values(g).values())
+    return all(isinstance(x, SSAValue) and constant_value(x) is not None for x in values)
 
 
 def defer(g: Context, types: Sequence[TensorType] | None = None) -> tuple[SSAValue | None, ...]:

@@ -1,6 +1,7 @@
 """Attention and rotary embeddings. Their rarer relatives are imported from the standard's own definitions."""
 
 from functools import partial, reduce
+from math import sqrt
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -79,11 +80,11 @@ def attention(
         rows = g.reshape(x, (batch, groups, heads // groups * queries, shape_of(x)[3]))
         return g.reshape(g.matmul(rows, shared), (batch, heads, queries, shape_of(shared)[3]))
 
-    scale, columns = features**-0.5 if scale is None else scale, g.transpose(key, [0, 1, 3, 2])
+    factor, columns = 1 / sqrt(features) if scale is None else scale, g.transpose(key, [0, 1, 3, 2])
     if dtype == np.float16:  # scaled first, lest the product overflow
-        scores = product(g.apply("mul", query, np.sqrt(scale)), g.apply("mul", columns, np.sqrt(scale)))
+        scores = product(g.apply("mul", query, sqrt(factor)), g.apply("mul", columns, sqrt(factor)))
     else:
-        scores = g.apply("mul", product(query, columns), scale)
+        scores = g.apply("mul", product(query, columns), factor)
     capped = g.apply("mul", g.apply("tanh", g.apply("div", scores, softcap)), softcap) if softcap > 0 else scores
 
     bias = None

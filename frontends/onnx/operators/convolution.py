@@ -122,7 +122,7 @@ def conv_transpose(
     y = g.reshape(y, (batch, *counts, group, *window.strides, filters))
     interleaved = [axis for spatial in range(1, rank + 1) for axis in (spatial, spatial + rank + 1)]
     y = g.transpose(y, [0, *interleaved, rank + 1, 2 * rank + 2])
-    y = g.reshape(y, (batch, *(counts * steps).tolist(), group * filters))
+    y = g.reshape(y, (batch, *(steps * counts).tolist(), group * filters))
     kept = [range(start, start + size) for start, size in zip(starts - first * steps, sizes, strict=True)]
     return channels_first(g, g.slice(y, [range(batch), *kept, range(group * filters)]))
 

@@ -35,12 +35,10 @@ def _in_numpy(g: Context, function: Callable[..., Array | tuple[Array, ...]], *i
 
 @operator("NonZero", open_shapes=True)
 def non_zero(g: Context, x: SSAValue) -> Results:
-    return _in_numpy(g, lambda array: np.argwhere(array).T.astype(np.int64), x)
+    def places(array: Array) -> Array:
+        return np.argwhere(array).T.astype(np.int64)
 
-
-@operator("Det", open_shapes=True)
-def determinant(g: Context, x: SSAValue) -> Results:
-    return _in_numpy(g, lambda array: np.asarray(np.linalg.det(array.astype(np.float64)), array.dtype), x)
+    return _in_numpy(g, places, x)
 
 
 @operator("Compress", open_shapes=True)

@@ -122,7 +122,7 @@ def _recur(
     results: list[list[SSAValue]] = []
     for number in range(count):
         own = [row_of(g, value, g.constant(number)) for value in (weights, recurrence, bias, *states)]
-        biases = [_part(g, own[2], gates * hidden, half) for half in (0, 1)]
+        biases = _part(g, own[2], gates * hidden, 0), _part(g, own[2], gates * hidden, 1)
         layer = Direction(number, hidden, own[0], own[1], *biases, functions[number * len(defaults) :], clip)
         results.append(_sweep(g, *prepare(layer, x), own[3:], lengths, number == 1 or direction == "reverse"))
     y, *last = (g.cast(stacked(g, parts), dtype) for parts in zip(*results, strict=True))

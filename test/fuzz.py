@@ -1,0 +1,104 @@
+"""Compile random graphs, and compare the interpreter and native code with ONNX Runtime.
+
+    python test/fuzz.py --seeds 1000 2000 [--sanitize] [--target T] [--out DIR]
+
+A seed always gives the same graph. Each failure is shrunk, printed, and saved as SEED.onnx with its inputs in SEED.npz.
+"""
+
+import argparse
+import faulthandler
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+sys.path.append(str(Path(__file__).parents[1] / "bench"))  # as pytest does, for `support`
+
+from support.differential import TARGETS, case_of, check_case, shrink
+
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -g"
+SECONDS = 300
+
+
+def restart_with_sanitizers():
+    """AddressSanitizer must be loaded before Python is."""
+    compiler = os.environ.get("CC", "cc")
+    libraries = [
+        subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    os.environ["CFLAGS"] = f"{os.environ.get('CFLAGS', '')} {SANITIZERS}"
+    os.environ |= {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    os.execv(sys.executable, [sys.executable, *(word for word in sys.argv if word != "--sanitize")])
+
+
+def failure(case, target):
+    """What went wrong, or None. The check runs in a process of its own, since it may crash."""
+
+    def check():
+        os.dup2(log.fileno(), sys.stderr.fileno())
+        os.environ.pop("LD_PRELOAD", None)  # the C compiler needs no sanitizer
+        faulthandler.dump_traceback_later(SECONDS, exit=True)
+        try:
+            check_case(case, target)
+        except Exception:
+            sys.exit(traceback.format_exc(limit=-4))
+
+    with tempfile.TemporaryFile("w+") as log:
+        process = multiprocessing.get_context("fork").Process(target=check)
+        process.start()
+        process.join()
+        log.seek(0)
+        return f"{log.read()[:2500]}(exit status {process.exitcode})" if process.exitcode else None
+
+
+def report(seed, case, target, folder):
+    case = shrink(case, lambda smaller: failure(smaller, target))
+    folder.mkdir(parents=True, exist_ok=True)
+    onnx.save(case.model(), folder / f"{seed}.onnx")
+    np.savez(folder / f"{seed}.npz", **case.feeds())
+    print(f"== seed {seed} fails on {target}; saved in {folder}")
+    for value in case.values():
+        node = value.node if value in case.computed() else None
+        origin = "input" if not value.is_constant else value.array.tolist() if value.array.size <= 10 else "constant"
+        if node is not None:
+            attributes = [f"{item.name}={onnx.helper.get_attribute_value(item)}" for item in node.attribute]
+            origin = f"{node.op_type}({', '.join([*node.input, *attributes])})"
+        print(f"  {value.name}: {value.dtype}{list(value.shape)} = {origin}{' -> output' * (value in case.outputs)}")
+    print(failure(case, target), flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 300), metavar=("FIRST", "END"))
+    parser.add_argument("--target", help=f"by default {', '.join(TARGETS)} in turn")
+    parser.add_argument("--sanitize", action="store_true", help="build with AddressSanitizer and UBSan (gcc)")
+    parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="where failures are saved")
+    options = parser.parse_args()
+    if options.sanitize:
+        restart_with_sanitizers()
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import afe.api.compiler  # noqa: F401 - once here, and not in every child
+
+    failures, seeds = 0, range(*options.seeds)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["AFE_CACHE_DIR"] = cache
+        for seed in seeds:
+            case, target = case_of(seed), options.target or TARGETS[seed % len(TARGETS)]
+            if failure(case, target):
+                failures += 1
+                report(seed, case, target, options.out)
+            if (seed + 1) % 50 == 0:
+                print(f"up to seed {seed}: {failures} failed", flush=True)
+    print(f"{len(seeds) - failures} of {len(seeds)} graphs agree")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
