@@ -57,7 +57,7 @@ def vit():
 
 
 def detr():
-    """By tracing. The checkpoint's backbone goes into transformers' own ResNet-50, which spares timm and torchvision."""
+    """By tracing. The checkpoint's backbone goes into transformers' own ResNet, which needs no timm."""
     repo = "facebook/detr-resnet-50"
     config = transformers.DetrConfig.from_pretrained(repo)
     config.backbone_config = transformers.ResNetConfig(out_indices=[1, 2, 3, 4])

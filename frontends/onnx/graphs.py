@@ -172,7 +172,9 @@ class Scope:
             return function
         opset = self.opsets.get(domain, 1)
         schema = find_schema(domain, node.op_type, opset)
-        if (operator := custom_operator(domain, node.op_type) or find_operator(domain, node.op_type, opset)) is not None:
+        if (
+            operator := custom_operator(domain, node.op_type) or find_operator(domain, node.op_type, opset)
+        ) is not None:
             inputs = list(node.input)
             while inputs and not inputs[-1]:
                 inputs.pop()

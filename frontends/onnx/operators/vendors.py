@@ -29,7 +29,15 @@ def quick_gelu(g: Context, x: SSAValue, *, alpha: float = 1.702) -> SSAValue:
 
 @operator("FusedMatMul", domain=MICROSOFT)
 def fused_matmul(
-    g: Context, a: SSAValue, b: SSAValue, *, alpha: float = 1, transA: int = 0, transB: int = 0, transBatchA: int = 0, transBatchB: int = 0
+    g: Context,
+    a: SSAValue,
+    b: SSAValue,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
 ) -> SSAValue:
     def prepared(x: SSAValue, rotates: int, swaps: int) -> SSAValue:
         x = g.transpose(x, (*range(1, rank_of(x) - 1), 0, rank_of(x) - 1)) if rotates else x
@@ -45,7 +53,14 @@ def _skip_sum(g: Context, *terms: SSAValue | None) -> SSAValue:
 
 @operator("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(
-    g: Context, x: SSAValue, skip: SSAValue, gamma: SSAValue, beta: SSAValue | None = None, bias: SSAValue | None = None, *, epsilon: float = 1e-12
+    g: Context,
+    x: SSAValue,
+    skip: SSAValue,
+    gamma: SSAValue,
+    beta: SSAValue | None = None,
+    bias: SSAValue | None = None,
+    *,
+    epsilon: float = 1e-12,
 ) -> tuple[SSAValue | None, ...]:
     total = _skip_sum(g, x, skip, bias)
     return layer_normalization(g, total, gamma, beta, epsilon=epsilon)[0], None, None, total

@@ -1,3 +1,4 @@
+# ruff: noqa: E501 (the table keeps a case to a line)
 """Kinds of model that other compilers got wrong: those in ../shared/cases, and our own of each kind."""
 
 import numpy as np

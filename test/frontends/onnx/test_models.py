@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import afe
+from photos import crops
 from support import assert_close, model_path, onnxruntime_outputs, random_feeds
+from workloads import PIXELS, SUBJECTS
 
 TOKENS = (1, 128)
 SHAPES = {
@@ -26,12 +28,15 @@ SHAPES = {
 }
 
 
-def feeds_for(inputs):
+def feeds_for(name, inputs):
+    """A detector is shown something: on noise its scores are all below the error of ONNX Runtime's own sigmoid."""
+    if name in PIXELS:
+        return {inputs[0].name: next(crops([SUBJECTS.get(name, "chelsea")], 1, inputs[0], *PIXELS[name]))}
     feeds, generator = random_feeds(inputs), np.random.default_rng(0)
-    for name, array in feeds.items():
-        if name in ("input_ids", "bytes"):
-            array[...] = generator.integers(256 if name == "bytes" else 30_000, size=array.shape)
-        elif name == "sr":
+    for input, array in feeds.items():
+        if input in ("input_ids", "bytes"):
+            array[...] = generator.integers(256 if input == "bytes" else 30_000, size=array.shape)
+        elif input == "sr":
             array[...] = 16_000
     return feeds
 
@@ -40,5 +45,5 @@ def feeds_for(inputs):
 @pytest.mark.parametrize("name", SHAPES)
 def test_model(name):
     model = afe.compile(model_path(name), shapes=SHAPES[name], strict=True)
-    feeds = feeds_for(model.inputs)
+    feeds = feeds_for(name, model.inputs)
     assert_close(model.run(feeds), onnxruntime_outputs(model_path(name), feeds))

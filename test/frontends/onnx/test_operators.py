@@ -1,3 +1,4 @@
+# ruff: noqa: E501 (the tables keep a case to a line)
 """What ONNX's node tests leave out: older opsets, odd ranks, empty tensors and other domains."""
 
 import numpy as np
@@ -6,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afe import AfeError
+from afe.frontends.onnx.importer import import_onnx
+from afe.runtime.interpreter import interpret
 from support import assert_close, onnxruntime_outputs
 from support.onnx_text import imported_outputs, model_of, normal
 
@@ -82,7 +85,9 @@ def test_einsum_is_numpys(data):
     sizes = {"a": 2, "b": 3, "C": 1, "d": 4}
     terms = data.draw(st.lists(st.text(list(sizes), max_size=3), min_size=1, max_size=3))
     batches = [data.draw(st.sampled_from([(), (), (2,), (3, 1)])) for _ in terms]
-    arrays = [normal(*batch, *map(sizes.get, term)) + n for n, (batch, term) in enumerate(zip(batches, terms, strict=True))]
+    arrays = [
+        normal(*batch, *map(sizes.get, term)) + n for n, (batch, term) in enumerate(zip(batches, terms, strict=True))
+    ]
     equation = ",".join("..." * bool(batch) + term for batch, term in zip(batches, terms, strict=True))
     if data.draw(st.booleans()):
         labels = data.draw(st.permutations(sorted(set("".join(terms)))))
@@ -111,3 +116,15 @@ def test_gather_nd_checks_each_part_of_an_index(index):
     feeds = {"x": normal(2, 3), "i": np.array([index])}
     with pytest.raises(AfeError, match="outside"):
         imported_outputs(model_of("y = GatherND(x, i)", feeds), feeds)
+
+
+def test_random_numbers_have_their_distributions_and_change_unless_seeded():
+    feeds = {"x": np.full(4000, 0.25, np.float32), "logits": np.log(np.float32([[1, 3]]))}
+    nodes = """y = RandomNormalLike<mean=2.0, scale=3.0, seed=1.0>(x)
+        y2 = RandomUniform<shape=[4000], low=4.0, high=6.0, seed=2.0>()
+        y3 = Bernoulli<seed=3.0>(x) y4 = Multinomial<sample_size=4000, seed=4.0>(logits) y5 = RandomUniformLike(x)"""
+    module = import_onnx(model_of(nodes, feeds))
+    first, second = (interpret(module, list(feeds.values())) for _ in range(2))
+    moments = [(y.mean(), y.std()) for y in first[:4]]
+    np.testing.assert_allclose(moments, [(2, 3), (5, 3**-0.5), (0.25, 0.433), (0.75, 0.433)], rtol=0.08)
+    assert [np.array_equal(a, b) for a, b in zip(first, second, strict=True)] == [True] * 4 + [False]
