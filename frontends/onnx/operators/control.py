@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -68,7 +70,9 @@ def if_(g: Context, condition: SSAValue, *, then_branch: GraphProto, else_branch
         g.scope.session.wanted.append(condition)
         return defer(g, _named(g, [_covering(*pair) for pair in zip(then, otherwise, strict=True)]))
     for taken, other in ((0, 1), (1, 0)):
-        if attempts[taken].tensors is not None and attempts[other].is_ill_shaped:
+        if (results := attempts[taken].tensors) is not None and attempts[other].is_ill_shaped:
+            if not all(map(is_static, results)):
+                return defer(g, _named(g, [_covering(result, result) for result in results]))
             return _one_branch(g, condition, graphs[taken], not taken, str(attempts[other].failures))
     for graph, attempt in zip(graphs, attempts, strict=True):
         if attempt.results is None:
@@ -84,7 +88,6 @@ def _one_branch(g: Context, condition: SSAValue, graph: GraphProto, when: bool, 
     other = "else" if when else "then"
     g.notice(f"the {other} branch of {g.name!r} does not suit these shapes, so taking it is an error ({cause})")
     results = g.inline(graph)
-    check(all(map(is_static, results)), f"its {other} branch does not suit these shapes ({cause})")
     g.location = node_location(f"{g.name} (its {other} branch does not suit the compiled shapes)")
     index = g.cast(g.apply("not_equal", _scalar(g, condition, "the condition"), when), np.int64)
     return tuple(row_of(g, stacked(g, [result]), index) for result in results)
@@ -101,8 +104,9 @@ def loop(
     limit = UNLIMITED if known is None else max(int(known), 0)
     first = g.constant(True) if condition is None else _scalar(g, condition, "the condition")
     carried = [value for value in initial if isinstance(value, SSAValue)]
+    unroll = partial(_unrolled, g, count, first, condition is not None, initial, body)
     if len(carried) < len(initial):
-        return _unrolled(g, count, first, condition is not None, initial, body)
+        return unroll()
 
     def trip(inner: Context) -> list[Value]:
         number, *values = inner.block.args
@@ -114,7 +118,7 @@ def loop(
     attempt = Attempt(g, [TRIP, *_types(carried)], trip)
     if (results := attempt.tensors) is None:
         attempt.discard()
-        return _unrolled(g, count, first, condition is not None, initial, body)
+        return unroll()
     flag, following, rows = results[0], results[1 : 1 + len(carried)], results[1 + len(carried) :]
     is_steady = _types([flag, *following]) == [FLAG, *_types(carried)]
     is_steady &= all(map(is_static, results))
@@ -132,8 +136,11 @@ def loop(
         return tuple(g.insert(LoopOp(limit, first, carried, attempt.block)))
 
     attempt.discard()
-    if can_unroll or has_constant_inputs(g):
-        return _unrolled(g, count, first, condition is not None, initial, body)
+    if has_constant_inputs(g):
+        return unroll()
+    if can_unroll:
+        with suppress(NotStatic):
+            return unroll()
     g.scope.session.wanted += [value for value in (count, condition) if value is not None]
     types = [_covering(*pair) for pair in zip(carried, following, strict=True)]
     types += [tensor_type((OPEN, *shape_of(row)), dtype_of(row)) for row in rows]
@@ -156,6 +163,8 @@ def _unrolled(
             next_flag, *results = _settled(g, [next_flag, *results])
         flag, carried = next_flag if obeys_flag else flag, results[: len(carried)]
         trips.append(results[len(carried) :])
+        for row in filterfalse(is_static, trips[-1]):
+            raise NotStatic("the shape of a stacked result", row)
     if trips:
         return *carried, *(stacked(g, rows) for rows in zip(*trips, strict=True))
     _, *results = g.inline(body, [g.constant(0, np.int64), g.constant(True), *carried])
