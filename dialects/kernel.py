@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, ClassVar, Self
 
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import IRDLOperation, opt_prop_def, region_def, result_def, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -36,12 +36,11 @@ class KernelOp(IRDLOperation, Executable, ABC):
     body = region_def("single_block")
     traits = traits_def(RecursiveMemoryEffect())
 
-    def __init__(self, block: Block, value: SSAValue, mapping: Mapping | None = None):
-        """`block` has no terminator yet."""
+    def __init__(self, block: Block, value: SSAValue, type: Attribute | None = None):
+        """`block` has no terminator yet. The result is dense, unless `type` has a layout."""
         block.add_op(YieldOp(value))
-        properties = {"mapping": None if mapping is None else MappingAttr(mapping)}
-        type = tensor_type(shape_of(value), dtype_of(value))
-        super().__init__(properties=properties, result_types=[type], regions=[Region(block)])
+        type = type or tensor_type(shape_of(value), dtype_of(value))
+        super().__init__(result_types=[type], regions=[Region(block)])
 
     @property
     def producers(self) -> list[KernelOp]:

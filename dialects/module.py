@@ -12,6 +12,9 @@ from ..errors import ModelError
 from ..targets.target import Target, load_target
 from .locations import escape, unescape
 
+REFERENCE = "reference"
+"""The function that keeps the model on tensors once @main works on buffers. A package interprets this one."""
+
 
 def make_function(name: str, body: Block, results: Sequence[SSAValue]) -> FuncOp:
     """A function from a block that has no terminator yet."""

@@ -51,6 +51,17 @@ class Loop:
         return "*".join(self.axis)
 
 
+def cut(extent: int, tile: int, evenly: bool = False) -> list[tuple[int, int]]:
+    """An extent as runs of equal tiles: (count, size), for at most two sizes."""
+    if evenly and extent:
+        tiles = -(-extent // tile)
+        size, larger = divmod(extent, tiles)
+        runs = [(larger, size + 1), (tiles - larger, size)]
+    else:
+        runs = [(extent // tile, tile), (1, extent % tile)]
+    return [(count, size) for count, size in runs if count and size]
+
+
 @dataclass(frozen=True)
 class Mapping:
     loops: tuple[Loop, ...]
@@ -80,6 +91,10 @@ class Mapping:
                 raise MappingError(f"threaded loop {loop.name} must come before the loops that are not threaded")
             if loop.tag is Tag.VECTOR and position != len(self.loops) - 1:
                 raise MappingError(f"vector loop {loop.name} must be the last loop")
+            if loop.tag in (Tag.VECTOR, Tag.DOT) and loop.tile != 1:
+                raise MappingError(f"{loop.tag} loop {loop.name} must have tile 1")
+            if loop.tag is Tag.DOT and [inner.tag for inner in self.loops[position + 1 :]] != [Tag.VECTOR]:
+                raise MappingError(f"dot loop {loop.name} must come just before the vector loop")
 
     def _check_cover(self, sizes: Dictionary[str, int], reduced: frozenset[str]) -> None:
         tiles: dict[Axis, int] = {}

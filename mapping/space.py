@@ -160,3 +160,16 @@ class Space:
 
 def reads(formula: Formula) -> list[Read]:
     return [node for node in formula.walk() if isinstance(node, Read)]
+
+
+def byte_factors(reduction: Reduce) -> tuple[Read, Read] | None:
+    """The two operands of a sum of products of bytes and signed bytes."""
+    match reduction:
+        case Reduce(function="add", body=Apply(function="mul", arguments=(Apply() as left, Apply() as right))):
+            first, second = left.arguments[0], right.arguments[0]
+            is_widened = left.function == right.function == "cast" and reduction.dtype == np.int32
+            if is_widened and isinstance(first, Read) and isinstance(second, Read):
+                return (first, second) if first.dtype in (np.int8, np.uint8) and second.dtype == np.int8 else None
+            return None
+        case _:
+            return None

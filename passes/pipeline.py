@@ -1,12 +1,22 @@
 """The passes, in order. Each leaves alone what it has already done, so a compile can resume from any pass's text."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
 from xdsl.passes import ModulePass
 
+from .assign_layouts import AssignLayoutsPass
+from .bufferize import BufferizePass
 from .channels_last import ChannelsLastPass
 from .decompose import DecomposePass
 from .fold import FoldPass
 from .fuse import FusePass
+from .lower_to_loops import LowerToLoopsPass
+from .map_loops import MapLoopsPass
+from .pack_weights import PackWeightsPass
 from .partition import PartitionPass
+from .plan_memory import PlanMemoryPass
 from .split_padding import SplitPaddingPass
 
 SIMPLIFY: tuple[type[ModulePass], ...] = (
@@ -19,6 +29,20 @@ LOWER: tuple[type[ModulePass], ...] = (
     DecomposePass,
     SplitPaddingPass,
     FusePass,
+    AssignLayoutsPass,  # Before mapping: which loops can collapse depends on the strides.
+    MapLoopsPass,
+    PackWeightsPass,
+    BufferizePass,
+    LowerToLoopsPass,
+    PlanMemoryPass,
 )
 
 PASSES = {kind.name: kind for kind in (*SIMPLIFY, *LOWER)}
+
+
+def configured(kinds: Sequence[type[ModulePass]], options: Mapping[str, Any]) -> list[ModulePass]:
+    """Each pass with those of the options that are its own."""
+    known = {field.name for kind in kinds for field in fields(kind)}
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"there is no option {unknown[0]!r}; the passes take {', '.join(sorted(known))}")
+    return [kind(**{f.name: options[f.name] for f in fields(kind) if f.name in options}) for kind in kinds]

@@ -11,7 +11,7 @@ from xdsl.transforms.common_subexpression_elimination import cse
 
 from ..dialects.graph import GraphBuilder, StageOp
 from ..dialects.kernel import CompiledStageOp, KernelOp
-from ..dialects.module import main_function
+from ..dialects.module import REFERENCE, find_function, main_function
 
 OpT = TypeVar("OpT", bound=Operation)
 
@@ -46,7 +46,7 @@ def stages(module: ModuleOp) -> list[StageOp]:
 
 def is_partitioned(module: ModuleOp) -> bool:
     """Whether the module has stages, or has already been lowered past them."""
-    return bool(stages(module)) or any(op.dialect_name() == "loop" for op in main_function(module).body.block.ops)
+    return bool(stages(module)) or find_function(module, REFERENCE) is not None
 
 
 def rewrite(module: ModuleOp, *rules: RewritePattern) -> None:

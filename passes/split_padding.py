@@ -1,4 +1,4 @@
-"""Take the padding out of convolutions, so that their kernels have no edge cases.
+"""Take the padding out of convolutions and pools, so that their kernels have no edge cases.
 
 The pad costs little: `assign-layouts` has its producer write straight into the padded buffer.
 
@@ -13,13 +13,15 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from ..dialects.graph import ConvOp, GraphBuilder
+from ..dialects.graph import ConvOp, GraphBuilder, PoolOp
 from ..dialects.numbers import IntsAttr
+from ..dialects.tensors import dtype_of
+from ..mapping.space import identity
 from .rewriting import rewrite_compiled_stages, rule
 
 
 @rule(ConvOp)
-def split_padding(op: ConvOp, build: GraphBuilder) -> SSAValue | None:
+def split_conv(op: ConvOp, build: GraphBuilder) -> SSAValue | None:
     before, after = op.before.data, op.after.data
     if not any(before + after):
         return None
@@ -28,9 +30,19 @@ def split_padding(op: ConvOp, build: GraphBuilder) -> SSAValue | None:
     return build.add(op.rebuilt([padded, op.inputs[1]], before=none, after=none))
 
 
+@rule(PoolOp)
+def split_pool(op: PoolOp, build: GraphBuilder) -> SSAValue | None:
+    before, after = op.before.data, op.after.data
+    if not any(before + after):
+        return None
+    padded = build.pad(op.input, before, after, identity(op.by.data, dtype_of(op.input)))
+    none = IntsAttr((0,) * len(before))
+    return build.add(op.rebuilt([padded], before=none, after=none))
+
+
 @dataclass(frozen=True)
 class SplitPaddingPass(ModulePass):
     name = "split-padding"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_compiled_stages(op, split_padding)
+        rewrite_compiled_stages(op, split_conv, split_pool)

@@ -122,6 +122,7 @@ class WriteOp(LowOp):
     name = "loop.write"
     ARGUMENTS: ClassVar[int | None] = 2
     RESULTS: ClassVar[int | None] = 0
+    stage = prop_def(IntAttr)
 
     def check(self) -> None:
         _require_holds(*self.values)
@@ -146,6 +147,7 @@ class BorderOp(LowOp):
     before = prop_def(IntsAttr)
     after = prop_def(IntsAttr)
     fill = prop_def(NumberAttr)
+    stage = prop_def(IntAttr)
 
     def check(self) -> None:
         shape, before, after = shape_of(self.values[0]), self.before.data, self.after.data

@@ -1,0 +1,86 @@
+"""The driver: read a model, run the pipeline, and hand over a program."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ..codegen.emit import emit
+from ..codegen.program import Program
+from ..dialects.module import has_target, set_target
+from ..dialects.text import make_context, read_module
+from ..errors import ModelError
+from ..passes.pipeline import LOWER, SIMPLIFY, configured
+from ..targets.target import Target
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    Source = str | os.PathLike[str] | ModelProto | ModuleOp
+
+
+def read_model(
+    source: Source,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    outputs: Sequence[str] | None = None,
+    batch_size: int | None = None,
+) -> ModuleOp:
+    """A module that the caller may change, from an ONNX model, an .mlir file or another module."""
+    is_text = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".mlir"
+    if (is_text or isinstance(source, ModuleOp)) and (shapes or dims or outputs or batch_size):
+        raise ModelError("IR has fixed shapes and outputs: give those options when reading the ONNX model")
+    if isinstance(source, ModuleOp):
+        return source.clone()
+    if is_text and isinstance(source, str | os.PathLike):
+        return read_module(Path(source))
+    # onnx takes a second to import, which IR text should not pay.
+    from ..frontends.onnx.importer import import_onnx
+
+    return import_onnx(source, shapes=shapes, dims=dims, outputs=outputs, batch_size=batch_size)
+
+
+def run_passes(
+    module: ModuleOp,
+    passes: Iterable[ModulePass],
+    before: Callable[[str], None] | None = None,
+    after: Callable[[str], None] | None = None,
+) -> None:
+    """`before` and `after` are told each pass's name."""
+    context = make_context()
+    for step in passes:
+        if before is not None:
+            before(step.name)
+        step.apply(context, module)
+        if after is not None:
+            after(step.name)
+
+
+def compile_program(
+    source: Source,
+    target: Target,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    outputs: Sequence[str] | None = None,
+    batch_size: int | None = None,
+    calibration: Any = None,
+    progress: Callable[[str], None] | None = None,
+    **options: Any,
+) -> Program:
+    """The `options` go to the passes that have them. IR that names its target keeps it, unless another is asked for."""
+    lower = configured(LOWER, options)
+    if progress is not None:
+        progress("import")
+    module = read_model(source, shapes=shapes, dims=dims, outputs=outputs, batch_size=batch_size)
+    if not has_target(module) or target.name != "host":
+        set_target(module, target)
+    run_passes(module, configured(SIMPLIFY, {}), progress)
+    run_passes(module, lower, progress)
+    return emit(module)

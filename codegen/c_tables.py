@@ -1,0 +1,147 @@
+"""How C and each instruction set spell the elementwise functions. Bodies call their parameters a, b and c."""
+
+from ..mapping.space import DType
+from ..targets.cpu import InstructionSet
+
+COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "neg": "-", "and": "&", "or": "|", "xor": "^", "not": "~"}
+
+
+def operator(function: str, dtype: DType) -> str | None:
+    return "/" if function == "div" and dtype.kind == "f" else COMPARISONS.get(function) or _OPERATORS.get(function)
+
+
+_SCALAR = {"select": "return a ? b : c;", "larger": "return a > b ? a : b;", "smaller": "return a < b ? a : b;"}
+_POWER = "{T} r = 1; for (; b; b >>= 1, a *= a) if (b & 1) r *= a; return r;"
+_SHIFT_LEFT = "return (uint64_t)b < 8 * sizeof a ? ({T})((uint64_t)a << b) : 0;"
+_INTEGER = {
+    # What C leaves undefined, and x86 traps on, gets numpy's answer.
+    "i": {
+        "div": "return b == 0 ? 0 : b == -1 ? -a : a / b;",
+        "rem": "return b == 0 || b == -1 ? 0 : a % b;",
+        "pow": "if (b < 0) return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0; " + _POWER,
+        "shift_left": _SHIFT_LEFT,
+        "shift_right": "return (uint64_t)b < 8 * sizeof a ? a >> b : -(a < 0);",
+    },
+    "u": {
+        "div": "return b ? a / b : 0;",
+        "rem": "return b ? a % b : 0;",
+        "pow": _POWER,
+        "shift_left": _SHIFT_LEFT,
+        "shift_right": "return b < 8 * sizeof a ? a >> b : 0;",
+    },
+}
+_LIBM = {"rem": ("fmod", "a, b"), "pow": ("pow", "a, b"), "fma": ("fma", "a, b, c"), "round": ("rint", "a")}
+
+
+def scalar_body(function: str, dtype: DType, type: str) -> str:
+    if function in _SCALAR:
+        return _SCALAR[function]
+    if dtype.kind != "f":
+        return _INTEGER[dtype.kind][function].replace("{T}", type)
+    name, arguments = _LIBM.get(function, (function, "a"))
+    return f"return __builtin_{name}{'f' * (dtype.itemsize == 4)}({arguments});"
+
+
+FROM_HALF = """
+  uint32_t bits = (uint32_t)(a & 0x7fff) << 13; float r;
+  __builtin_memcpy(&r, &bits, 4);
+  r *= 0x1p112f; /* rebiases normal and subnormal numbers alike */
+  __builtin_memcpy(&bits, &r, 4);
+  bits |= ((a & 0x7c00) == 0x7c00 ? 0x7f800000u : 0) | (uint32_t)(a & 0x8000) << 16;
+  __builtin_memcpy(&r, &bits, 4);
+  return r;
+"""
+TO_HALF = """
+  uint32_t sign = __builtin_signbit(a) ? 0x8000 : 0, bits; float size = __builtin_fabsf(a);
+  if (!(size < 65520.0f)) return sign | (size == size ? 0x7c00 : 0x7e00);
+  if (size < 0x1p-14f) return sign | (uint32_t)__builtin_rintf(size * 0x1p24f);
+  __builtin_memcpy(&bits, &size, 4);
+  return sign | (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13; /* rounds half to even */
+"""
+
+_ROUNDING = {"round": (8, "frintn"), "floor": (9, "frintm"), "ceil": (10, "frintp"), "trunc": (11, "frintz")}
+
+
+def instruction(isa: InstructionSet, function: str, dtype: DType, width: int) -> str | None:
+    """Statements that return a function of whole registers. All but fma's may use a variable r."""
+    if isa.architecture == "x86_64":
+        return _x86(isa, function, dtype)
+    if isa.architecture != "aarch64" or dtype.kind != "f":
+        return None
+    lanes = f"{width}{'s' if dtype.itemsize == 4 else 'd'}"
+    if function == "fma":
+        return f'__asm__("fmla %0.{lanes}, %1.{lanes}, %2.{lanes}" : "+w"(c) : "w"(a), "w"(b)); return c;'
+    name = "fsqrt" if function == "sqrt" else _ROUNDING[function][1] if function in _ROUNDING else None
+    return name and f'__asm__("{name} %0.{lanes}, %1.{lanes}" : "=w"(r) : "w"(a)); return r;'
+
+
+def _x86(isa: InstructionSet, function: str, dtype: DType) -> str | None:
+    extreme = {"larger": "max", "smaller": "min"}.get(function)
+    if dtype.kind != "f":
+        size = {1: "b", 2: "w", 4: "d"}.get(dtype.itemsize)
+        return _binary(f"vp{extreme}{'s' if dtype.kind == 'i' else 'u'}{size}") if extreme and size else None
+    packed = "ps" if dtype.itemsize == 4 else "pd"
+    if function == "fma":
+        return f'__asm__("vfmadd231{packed} %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c;'
+    if function in _ROUNDING:
+        return _unary(f"{'vrndscale' if isa.vector_bytes == 64 else 'vround'}{packed} ${_ROUNDING[function][0]},")
+    return _unary(f"vsqrt{packed}") if function == "sqrt" else extreme and _binary(f"v{extreme}{packed}")
+
+
+def _unary(name: str) -> str:
+    return f'__asm__("{name} %1, %0" : "=v"(r) : "v"(a)); return r;'
+
+
+def _binary(name: str) -> str:
+    return f'__asm__("{name} %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return r;'
+
+
+_CONVERSIONS = {
+    ("float16", "float32"): "vcvtph2ps",
+    ("float32", "float16"): "vcvtps2ph $0,",
+    ("int8", "int32"): "vpmovsxbd",
+    ("uint8", "int32"): "vpmovzxbd",
+    ("int16", "int32"): "vpmovsxwd",
+}
+_WIDEN_EIGHT = """typedef int64_t pair __attribute__((vector_size(16))); pair bytes = {{(int64_t)a, 0}};
+  __asm__("{} %1, %0" : "=v"(r) : "v"(bytes)); return r;"""
+_NARROW_EIGHT = """typedef int64_t pair __attribute__((vector_size(16))); pair low, high; a &= 255;
+  __asm__("vextracti128 $1, %2, %1\\n\\tvpackusdw %1, %x2, %0\\n\\tvpackuswb %0, %0, %0"
+          : "=x"(low), "=&x"(high) : "x"(a));
+  int64_t bytes = low[0]; __builtin_memcpy(&r, &bytes, 8); return r;"""
+
+
+def conversion(isa: InstructionSet, source: DType, target: DType, width: int) -> str | None:
+    """Statements that return a converted vector in the variable r, if the compiler's own would be slow."""
+    if isa.architecture != "x86_64" or width not in (8, 16) or 4 * width > isa.vector_bytes:
+        return None
+    if source.name == "int32" and target.name in ("int8", "uint8"):
+        return _unary("vpmovdb") if width == 16 else _NARROW_EIGHT
+    name = _CONVERSIONS.get((source.name, target.name))
+    return name and (_WIDEN_EIGHT.format(name) if source.itemsize * width == 8 else _unary(name))
+
+
+MASKED_BY_BYTE = {
+    "load": '__asm__("vmovdqu8 %1, %0%{{%2%}}%{{z%}}" : "=v"(r) : "m"({memory}), "Yk"({mask}));',
+    "store": '__asm__("vmovdqu8 %1, %0%{{%2%}}" : "=m"({memory}) : "v"(b), "Yk"({mask}));',
+}
+MASKED_BY_WORD = {
+    "load": '__asm__("vmaskmovps %1, %2, %0" : "=x"(r) : "m"({memory}), "x"({mask}));',
+    "store": '__asm__("vmaskmovps %1, %2, %0" : "=m"({memory}) : "x"(b), "x"({mask}));',
+}
+
+DOT = {
+    "vpdpbusd": '__asm__("vpdpbusd %2, %1, %0" : "+v"(a) : "v"(b), "v"(c)); return a;',
+    "sdot": '__asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(a) : "w"(b), "w"(c)); return a;',
+    "vpmaddubsw": """{0} t;
+  __asm__("vpmaddubsw %3, %2, %1\\n\\tvpmaddwd %4, %1, %1\\n\\tvpaddd %1, %0, %0"
+          : "+v"(a), "=&v"(t) : "v"(b), "v"(c), "v"({one}));
+  return a;""",
+    "vpmaddwd": """{0} t;
+  __asm__("vpmaddwd %3, %2, %1\\n\\tvpaddd %1, %0, %0" : "+v"(a), "=&v"(t) : "v"(({1})b >> 8), "v"(({2})c >> 8));
+  __asm__("vpmaddwd %3, %2, %1\\n\\tvpaddd %1, %0, %0"
+          : "+v"(a), "=&v"(t) : "v"(({1})b & 255), "v"(({2})(({1})c << 8) >> 8));
+  return a;""",
+}
+"""With the vector's type, and the unsigned and signed types of twice as many 16-bit lanes."""

@@ -1,0 +1,226 @@
+"""C for scalars and vectors: types, literals, functions and memory accesses.
+
+Vectors are the GNU extension that gcc and clang share. The few operations that it cannot say, or that compile badly,
+are single instructions of inline assembly; `immintrin.h` would cost more time than a whole kernel takes to compile.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ..dialects.numbers import format_number
+from ..dialects.tensors import dtype_of, size_of
+from ..mapping.space import DType
+from ..targets.cpu import InstructionSet
+from . import c_tables as tables
+
+INT32, BYTE, HALF = np.dtype(np.int32), np.dtype(np.uint8), np.dtype(np.float16)
+
+
+@dataclass(frozen=True)
+class CType:
+    """Halves are held as their bits. Truth values are bytes of 0 or 1, but in a vector, 32-bit lanes of 0 or -1."""
+
+    dtype: DType
+    width: int = 1
+
+    @staticmethod
+    def of(value: SSAValue) -> "CType":
+        return CType(dtype_of(value), size_of(value))
+
+    @property
+    def held_as(self) -> DType:
+        if self.dtype.kind == "b":
+            return BYTE if self.width == 1 else INT32
+        return np.dtype(np.uint16) if self.dtype == HALF else self.dtype
+
+    @property
+    def tag(self) -> str:
+        return f"{self.dtype.kind}{8 * self.dtype.itemsize}" + f"x{self.width}" * (self.width > 1)
+
+    @property
+    def bytes(self) -> int:
+        return self.held_as.itemsize * self.width
+
+    @property
+    def lane(self) -> "CType":
+        return CType(self.dtype)
+
+    @property
+    def bits(self) -> "CType":
+        """The signed integers of the same size."""
+        return CType(np.dtype(f"i{self.held_as.itemsize}"), self.width)
+
+
+def scalar_name(dtype: DType) -> str:
+    held = CType(dtype).held_as
+    return {"float32": "float", "float64": "double"}.get(held.name, f"{held.name}_t")
+
+
+class Values:
+    """Writes expressions, and collects the types and helper functions that they need."""
+
+    def __init__(self, isa: InstructionSet):
+        self.isa = isa
+        self.definitions: dict[str, str] = {}
+
+    def name(self, type: CType) -> str:
+        if type.width == 1:
+            return scalar_name(type.dtype)
+        typedef = f"typedef {scalar_name(type.held_as)} {type.tag} __attribute__((vector_size({type.bytes})));"
+        self.definitions.setdefault(type.tag, typedef)
+        return type.tag
+
+    def _helper(self, name: str, result: CType | None, parameters: Sequence[CType | str], body: str) -> str:
+        """Its parameters are called a, b and c."""
+        types = [self.name(type) + " " if isinstance(type, CType) else type for type in parameters]
+        signature = f"{self.name(result) if result else 'void'} {name}({', '.join(map(str.__add__, types, 'abc'))})"
+        self.definitions.setdefault(name, f"static inline {signature} {{ {body} }}")
+        return name
+
+    def _is_register(self, type: CType) -> bool:
+        return type.width > 1 and 16 <= type.bytes <= self.isa.vector_bytes
+
+    def literal(self, number: Any, type: CType, first: int | None = None) -> str:
+        dtype = type.dtype
+        if type.width > 1:
+            lane = str(-int(number)) if dtype.kind == "b" else self.literal(number, type.lane)
+            return f"({self.name(type)}){{{', '.join([lane] * (type.width if first is None else first))}}}"
+        if dtype == HALF:
+            return hex(number.view(np.uint16))
+        if dtype.kind == "f":
+            suffix = "f" * (dtype.itemsize == 4)
+            special = f'__builtin_nan{suffix}("")' if np.isnan(number) else f"__builtin_inf{suffix}()"
+            return format_number(number) + suffix if np.isfinite(number) else "-" * int(np.signbit(number)) + special
+        if dtype.kind == "i" and dtype.itemsize >= 4 and number == np.iinfo(dtype).min:
+            return f"{dtype.name.upper()}_MIN"
+        return str(int(number)) + "u" * (dtype.kind == "u" and dtype.itemsize >= 4) + "ll" * (dtype.itemsize == 8)
+
+    def splat(self, scalar: str, type: CType) -> str:
+        lanes = ", ".join(["-a" if type.dtype.kind == "b" else "a"] * type.width)
+        return f"{self._helper(f'splat_{type.tag}', type, [type.lane], f'return ({type.tag}){{{lanes}}};')}({scalar})"
+
+    def half(self, vector: str, part: int, type: CType) -> str:
+        """`type` is the result's."""
+        if type.width == 1:
+            return "-" * (type.dtype.kind == "b") + f"{vector}[{part}]"
+        lanes = ", ".join(f"{vector}[{part * type.width + lane}]" for lane in range(type.width))
+        return f"({self.name(type)}){{{lanes}}}"
+
+    def apply(self, function: str, arguments: Sequence[str], types: Sequence[CType], result: CType) -> str:
+        type = types[-1]
+        if function == "cast":
+            return self._cast(arguments[0], type, result)
+        if function == "not" and type == CType(np.dtype(np.bool_)):
+            return f"!{arguments[0]}"
+        if (operator := tables.operator(function, type.dtype)) is not None:
+            text = f" {operator} ".join(arguments) if len(arguments) > 1 else f"{operator}({arguments[0]})"
+            is_mask = function in tables.COMPARISONS and type.width > 1
+            return f"__builtin_convertvector({text}, {self.name(result)})" if is_mask else text
+        name = f"{function}_{type.tag}" + f"_to_{result.tag}" * (function == "bitcast")
+        if name not in self.definitions:
+            self._helper(name, result, types, self._body(function, types, result))
+        return f"{name}({', '.join(arguments)})"
+
+    def _body(self, function: str, types: Sequence[CType], result: CType) -> str:
+        type, name = types[-1], self.name(result)
+        if function == "bitcast":
+            return f"{name} r; __builtin_memcpy(&r, &a, sizeof r); return r;"
+        if type.width == 1:
+            return tables.scalar_body(function, type.dtype, name)
+        if self._is_register(type) and (assembly := tables.instruction(self.isa, function, type.dtype, type.width)):
+            return assembly if function == "fma" else f"{name} r; {assembly}"
+        bits = self.name(type.bits)
+        if function in ("select", "larger", "smaller"):
+            test = {"select": "a", "larger": "a > b", "smaller": "a < b"}[function]
+            then, otherwise = "bc" if function == "select" else "ab"
+            blend = f"(m & ({bits}){then}) | (~m & ({bits}){otherwise})"
+            return f"{bits} m = __builtin_convertvector({test}, {bits}); return ({name})({blend});"
+        lanes = [f"{parameter}[i]" for parameter in "abc"[: len(types)]]
+        return self._each_lane(self.apply(function, lanes, [type.lane] * len(types), result.lane), result)
+
+    def _each_lane(self, expression: str, type: CType) -> str:
+        return f"{self.name(type)} r = {{0}}; for (int i = 0; i < {type.width}; i++) r[i] = {expression}; return r;"
+
+    def _cast(self, value: str, source: CType, target: CType) -> str:
+        if source == target:
+            return value
+        name = f"cast_{source.tag}_to_{target.tag}"
+        assembly = tables.conversion(self.isa, source.dtype, target.dtype, source.width)
+        if assembly is not None:
+            body = f"{self.name(target)} r; {assembly}"
+        elif HALF in (source.dtype, target.dtype) and source.width > 1:
+            body = self._each_lane(self._cast("a[i]", source.lane, target.lane), target)
+        elif HALF in (source.dtype, target.dtype):
+            body = tables.TO_HALF if target.dtype == HALF else tables.FROM_HALF
+        elif source.width == 1:
+            return f"({self.name(target)}){value}"
+        elif source.dtype.kind == "b":
+            return self._cast(f"-{value}", CType(INT32, source.width), target)
+        else:
+            return self._convert(value, source, target)
+        return f"{self._helper(name, target, [source], body)}({value})"
+
+    def _convert(self, value: str, source: CType, target: CType) -> str:
+        """gcc falls back to scalars if the size changes more than twofold at once."""
+        size, goal = source.dtype.itemsize, target.dtype.itemsize
+        if max(size, goal) > 2 * min(size, goal):
+            middle = CType(np.dtype(f"{source.dtype.kind}{size * 2 if goal > size else size // 2}"), source.width)
+            return self._convert(self._convert(value, source, middle), middle, target)
+        return f"__builtin_convertvector({value}, {self.name(target)})"
+
+    def dot(self, using: str, arguments: Sequence[str], type: CType) -> str:
+        name = self.name(type)
+        if self._is_register(type):
+            words = (self.name(CType(np.dtype(kind), 2 * type.width)) for kind in (np.uint16, np.int16))
+            body = tables.DOT[using].format(name, *words, one=self.literal(np.int32(0x10001), type))
+        else:
+            factor = "int8_t" if using == "sdot" else "uint8_t"
+            products = " + ".join(f"({factor})(b[i] >> {bit}) * (int8_t)(c[i] >> {bit})" for bit in range(0, 32, 8))
+            body = self._each_lane(f"a[i] + {products}", type)
+        return f"{self._helper(f'{using}_{type.tag}', type, [type] * 3, body)}({', '.join(arguments)})"
+
+    def load(self, pointer: str, type: CType, count: int, stride: int) -> str:
+        """Lanes from `count` on are zero, and their memory is not touched. The pointer need not be aligned."""
+        if type.dtype.kind == "b" and type.width > 1:
+            lanes = CType(BYTE, type.width)
+            return f"-{self._cast(self.load(pointer, lanes, count, stride), lanes, CType(INT32, type.width))}"
+        name, element = self.name(type), scalar_name(type.dtype)
+        if stride != 1:
+            lanes = ", ".join(f"((const {element} *)a)[{lane * stride}]" for lane in range(count))
+            body = f"return ({name}){{{lanes}}};"
+        elif count < type.width and (masked := self._masked(type, count, "load")):
+            body = f"{name} r; {masked} return r;"
+        else:
+            body = f"{name} r = {{0}}; __builtin_memcpy(&r, a, {count * type.held_as.itemsize}); return r;"
+        return f"{self._helper(_access_name('load', type, count, stride), type, ['const void *'], body)}({pointer})"
+
+    def store(self, pointer: str, value: str, type: CType, count: int, stride: int) -> str:
+        if type.dtype.kind == "b" and type.width > 1:
+            lanes = CType(BYTE, type.width)
+            return self.store(pointer, self._cast(value, type, lanes), lanes, count, stride)
+        if stride != 1:
+            body = " ".join(f"(({scalar_name(type.dtype)} *)a)[{lane * stride}] = b[{lane}];" for lane in range(count))
+        else:
+            masked = self._masked(type, count, "store") if count < type.width else None
+            body = masked or f"__builtin_memcpy(a, &b, {count * type.held_as.itemsize});"
+        name = self._helper(_access_name("store", type, count, stride), None, ["void *", type], body)
+        return f"{name}({pointer}, {value})"
+
+    def _masked(self, type: CType, count: int, direction: str) -> str | None:
+        size = count * type.held_as.itemsize
+        if not self._is_register(type) or self.isa.architecture != "x86_64":
+            return None
+        memory = f"*(char (*)[{size}])a"
+        if self.isa.vector_bytes == 64:
+            return tables.MASKED_BY_BYTE[direction].format(memory=memory, mask=f"{(1 << size) - 1:#x}ull")
+        mask = self.literal(np.int32(-1), CType(INT32, type.bytes // 4), size // 4)
+        return tables.MASKED_BY_WORD[direction].format(memory=memory, mask=mask) if size % 4 == 0 else None
+
+
+def _access_name(verb: str, type: CType, count: int, stride: int) -> str:
+    spacing = f"_stride{stride}".replace("-", "_back") * (stride != 1)
+    return f"{verb}_{type.tag}" + f"_first{count}" * (count < type.width) + spacing

@@ -1,0 +1,158 @@
+"""From a lowered module to a `Program`: its C, its weights, and the manifest that ties them together."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from ..dialects import apu, loop
+from ..dialects.attributes import buffer_bytes, layout_of
+from ..dialects.graph import ConstantOp, CpuStageOp, StageOp
+from ..dialects.locations import node_names
+from ..dialects.module import (
+    REFERENCE,
+    functions,
+    input_names,
+    main_function,
+    make_function,
+    notices,
+    output_names,
+    returned,
+    target_of,
+)
+from ..dialects.numbers import Blob, IntAttr
+from ..dialects.tensors import OPEN, Array, dtype_of, shape_of
+from ..dialects.text import large_blobs, print_module
+from ..errors import ModelError
+from ..mapping.layout import Layout
+from ..mapping.memory import ALIGNMENT
+from ..runtime.manifest import Call, Manifest, Stage, Step, Tensor, Weight
+from ..targets.cpu import InstructionSet
+from .c_printer import CPrinter, kernel_signature, preamble, print_kernel
+from .program import Kernel, Program
+
+
+def _tensor(name: str, value: SSAValue) -> Tensor:
+    return Tensor(name, tuple(-1 if size == OPEN else size for size in shape_of(value)), dtype_of(value).name)
+
+
+def _tensors(prefix: str, values: Sequence[SSAValue]) -> tuple[Tensor, ...]:
+    return tuple(_tensor(f"{prefix}{position}", value) for position, value in enumerate(values))
+
+
+def _arena_bytes(function: FuncOp) -> int:
+    return sum(buffer_bytes(op.result) for op in function.body.block.ops if isinstance(op, loop.ArenaOp))
+
+
+def _nodes(stage: StageOp) -> tuple[str, ...]:
+    ops = (op for op in stage.walk() if not isinstance(op, ConstantOp))
+    return tuple(dict.fromkeys(name for op in ops for name in node_names(op)))
+
+
+class _Weights:
+    """The weights file, in the order of first use."""
+
+    def __init__(self) -> None:
+        self.entries: dict[tuple[str, Layout], Weight] = {}
+        self.arrays: dict[str, Array] = {}
+        self.size = 0
+
+    def add(self, blob: Blob, layout: Layout) -> int:
+        if (key := (blob.digest, layout)) not in self.entries:
+            array = self.arrays[blob.digest] = blob.array
+            self.entries[key] = Weight(blob.digest, self.size, array.dtype.name, array.shape, layout)
+            self.size += -(-layout.span * array.itemsize // ALIGNMENT) * ALIGNMENT
+        return self.entries[key].offset
+
+
+def _entry_source(
+    entries: Sequence[FuncOp], isa: InstructionSet, weights: _Weights, calls: dict[apu.ParallelOp, int]
+) -> str:
+    printers = [CPrinter(isa, "context->arena") for _ in entries]
+    lines: list[str] = []
+    for function, c in zip(entries, printers, strict=True):
+        c.includes.add('"afe_runtime.h"')
+        c.weight_offset = lambda op: weights.add(op.value.data, layout_of(op.result))
+        c.call_number = calls.__getitem__
+        c.line("(void)context, (void)io;")
+        for position, buffer in enumerate(function.args):
+            c.pointer(buffer, f"io[{position}]")
+        c.block(function.body.block)
+        signature = f"int {function.sym_name.data}(afe_context *context, void *const *io)"
+        lines += ["", f"{signature} {{", *(text for text, _ in c.lines), "}"]
+    kernels = [f"{kernel_signature(name)};" for name in dict.fromkeys(op.kernel.data for op in calls)]
+    return "\n".join([*preamble(printers or [CPrinter(isa, "")]), *kernels, *lines, ""])
+
+
+def _kernel(function: FuncOp, blocks: int, isa: InstructionSet) -> Kernel:
+    source, origins = print_kernel(function, isa)
+    count = function.attributes["results"]
+    assert isinstance(count, IntAttr)
+    buffers = function.args[1:]
+    inputs, outputs = _tensors("in", buffers[: -count.data]), _tensors("out", buffers[-count.data :])
+    return Kernel(function.sym_name.data, source, blocks, _arena_bytes(function), inputs, outputs, tuple(origins))
+
+
+def _stage_function(stage: StageOp) -> FuncOp:
+    body = Block(arg_types=stage.operand_types)
+    body.add_op(copy := stage.clone(dict(zip(stage.inputs, body.args, strict=True))))
+    return make_function(f"stage{stage.stage}", body, copy.results)
+
+
+def _steps(main: FuncOp) -> tuple[tuple[Step, ...], tuple[int, ...]]:
+    slots: dict[SSAValue, int] = {value: slot for slot, value in enumerate(main.args)}
+    steps: list[Step] = []
+    for op in list(main.body.block.ops)[:-1]:
+        if not isinstance(op, loop.EnterOp | CpuStageOp):
+            raise ModelError(f"{op.name} is not lowered: run the passes up to plan-memory first")
+        name = op.function.data if isinstance(op, loop.EnterOp) else f"stage{op.stage}"
+        arguments = tuple(slots[value] for value in op.operands)
+        steps.append(Step(name, isinstance(op, loop.EnterOp), arguments, _tensors(f"{name}.", op.results)))
+        slots.update({value: slot for slot, value in enumerate(op.results, len(slots))})
+    return tuple(steps), tuple(slots[value] for value in returned(main))
+
+
+def _tensor_module(module: ModuleOp, reference: FuncOp, stages: Sequence[StageOp]) -> ModuleOp:
+    """What the package interprets. It can also be compiled again."""
+    main = reference.clone()
+    main.sym_name = StringAttr("main")
+    ops: list[Operation] = [main, *(_stage_function(stage) for stage in stages if isinstance(stage, CpuStageOp))]
+    return ModuleOp(ops, module.attributes)
+
+
+def emit(module: ModuleOp) -> Program:
+    target, main = target_of(module), main_function(module)
+    by_name = {function.sym_name.data: function for function in functions(module)}
+    steps, output_slots = _steps(main)
+    if REFERENCE not in by_name:
+        raise ModelError("the module is not lowered: run the passes up to plan-memory first")
+    entries = [by_name[step.function] for step in steps if step.native]
+    launches = [op for function in entries for op in function.walk() if isinstance(op, apu.ParallelOp)]
+    blocks = {op.kernel.data: op.blocks.data for op in launches}
+    kernels = tuple(_kernel(by_name[name], count, target.cpu.isa) for name, count in blocks.items())
+
+    weights = _Weights()
+    entry_source = _entry_source(entries, target.cpu.isa, weights, {op: n for n, op in enumerate(launches)})
+    stages = [op for op in by_name[REFERENCE].body.block.ops if isinstance(op, StageOp)]
+    tensors = _tensor_module(module, by_name[REFERENCE], stages)
+    for blob in large_blobs(tensors):
+        if blob.digest not in weights.arrays:
+            weights.add(blob, Layout.dense(blob.array.shape))
+
+    manifest = Manifest(
+        target=target.name,
+        instruction_set=target.cpu.isa.name,
+        inputs=tuple(map(_tensor, input_names(module), main.args)),
+        outputs=tuple(map(_tensor, output_names(module), returned(main))),
+        stages=tuple(Stage(stage.stage, stage.backend.value, _nodes(stage)) for stage in stages),
+        steps=steps,
+        output_slots=output_slots,
+        calls=tuple(Call(op.kernel.data, op.stage.data, tuple(node_names(op))) for op in launches),
+        weights=tuple(weights.entries.values()),
+        weight_bytes=weights.size,
+        arena_bytes=max(map(_arena_bytes, entries), default=0),
+        scratch_bytes=max((kernel.scratch_bytes for kernel in kernels), default=0),
+        notices=tuple(notices(module)),
+    )
+    return Program(manifest, kernels, entry_source, weights.arrays, print_module(tensors))

@@ -1,0 +1,168 @@
+"""LOMA for a CPU: choose a register tile, then try the orderings of the prime factors of the loops that remain.
+
+Each ordering is allocated bottom-up: a cache holds the innermost loops whose data fit in it. What crosses each
+boundary, with the register tile's own cycles, is the cost.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate, groupby
+from math import prod
+from operator import mul
+
+from .cpu_problem import Problem
+from .cpu_registers import PORTS, RegisterTile, compute_cycles, register_tiles
+from .factors import limit_factors, orderings, prime_factors
+from .schedule import Axis, Loop, Mapping, Tag
+
+LPF_LIMIT = 4
+"""For the parallel loops. More factors cost search time, and gained nothing measurable."""
+USABLE = 0.7
+"""Of a cache, which is neither fully associative nor the kernel's alone."""
+CYCLES_PER_BYTE = {"l1": 0.008, "l2": 0.1}
+"""The stall for filling each cache, beyond what overlaps with arithmetic."""
+BLOCK_CYCLES = 3000
+"""A smaller block would not repay handing it to another thread."""
+MAX_BLOCKS = 128
+THREADS = 2
+"""What the cost model plans for. A package runs on any number."""
+
+Order = tuple[tuple[Axis, int], ...]
+"""Loops from the outside in, with their trip counts."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    cycles: float
+    mapping: Mapping
+
+
+def _smooth_factors(trips: int) -> list[int]:
+    """A large prime cannot be tiled, so round up to a number that can. The last tile is then short."""
+    while max(factors := prime_factors(trips), default=1) > 13:
+        trips += 1
+    return factors
+
+
+class _Search:
+    def __init__(self, problem: Problem, tile: RegisterTile, is_threaded: bool):
+        self.problem, self.tile, self.is_threaded = problem, tile, is_threaded
+        self.compute = compute_cycles(problem, tile)
+        self.trips = {axis: -(-problem.size(axis) // tile.extent(axis)) for axis in tile.axes}
+        self._footprints: dict[tuple[int, ...], list[int]] = {}
+
+    def footprints(self, extents: dict[Axis, int]) -> list[int]:
+        if (key := tuple(extents.values())) not in self._footprints:
+            dimensions = self.problem.extents(extents)
+            self._footprints[key] = [access.bytes(dimensions) for access in self.problem.accesses]
+        return self._footprints[key]
+
+    def _reductions(self) -> Iterator[tuple[Order, Order]]:
+        """The reduction whole, and cut so that the weights of one inner part fit each cache: (outer, inner)."""
+        axes = [axis for axis in self.tile.axes if self.problem.is_reduced(axis)]
+        factors = [(axis, factor) for axis in axes for factor in prime_factors(self.trips[axis])]
+        whole = {axis: self.problem.size(axis) if axis in axes else self.tile.extent(axis) for axis in self.tile.axes}
+        panel, cuts = sum(self.footprints(whole)), {0}
+        parts = list(accumulate((factor for _, factor in factors), mul, initial=1))
+        for capacity in (self.problem.cpu.l2_bytes, self.problem.cpu.l1_bytes) if self.tile.rows > 1 else ():
+            cuts.add(next((cut for cut, count in enumerate(parts[:-1]) if panel / count < capacity * USABLE), 0))
+        for cut in sorted(cuts):
+            yield _merged(factors[:cut]), _merged(factors[cut:])
+
+    def orders(self) -> Iterator[Order]:
+        """The natural order comes first."""
+        parallel = {a: _smooth_factors(n) for a, n in self.trips.items() if not self.problem.is_reduced(a)}
+        factors = [((axis, n),) for axis, sizes in limit_factors(parallel, LPF_LIMIT).items() for n in sizes]
+        for outer, inner in self._reductions():
+            items: list[Order] = [*factors, outer] if outer else [*factors]
+            if len(items) > LPF_LIMIT + 1:
+                yield _merged([loop for item in (*items, inner) for loop in item])
+                continue
+            yield from dict.fromkeys(_merged([loop for item in (*o, inner) for loop in item]) for o in orderings(items))
+
+    def evaluate(self, order: Order) -> Candidate:
+        problem, extents = self.problem, {axis: self.tile.extent(axis) for axis in self.tile.axes}
+        loops: list[Loop] = []
+        trips: list[int] = []
+        for axis, count in reversed(order):
+            loops.insert(0, Loop(axis, extents[axis]))
+            extents[axis] *= count
+        extents = {axis: problem.size(axis) for axis in extents}
+        touched = [self.footprints(extents)]
+        for loop in loops:
+            trips.append(-(-extents[loop.axis] // loop.tile))
+            extents[loop.axis] = min(loop.tile, extents[loop.axis])
+            touched.append(self.footprints(extents))
+
+        cycles = self.compute + self._partial_sums(loops, trips)
+        for cache, capacity in (("l1", problem.cpu.l1_bytes), ("l2", problem.cpu.l2_bytes)):
+            # Data is reused across a loop if one iteration's fits, so the boundary loop itself may overflow.
+            fits = next((depth for depth, sizes in enumerate(touched) if sum(sizes) <= capacity * USABLE), len(loops))
+            boundary = max(0, fits - 1)
+            cycles += sum(touched[boundary]) * prod(trips[:boundary]) * CYCLES_PER_BYTE[cache]
+            if fits < len(loops):
+                loops[fits] = replace(loops[fits], holds=(*loops[fits].holds, ("all", cache)))
+        if self.is_threaded:
+            cycles = self._thread(loops, trips, touched, cycles)
+        return Candidate(cycles, Mapping((*self._with_prefetch(loops, trips), *self.tile.loops())))
+
+    def _partial_sums(self, loops: Sequence[Loop], trips: Sequence[int]) -> float:
+        """Each further visit to a register tile loads and stores its sums."""
+        is_reduced = [self.problem.is_reduced(loop.axis) for loop in loops]
+        last = max((depth for depth, reduced in enumerate(is_reduced) if not reduced), default=0)
+        visits = prod(count for count, reduced in zip(trips[:last], is_reduced, strict=False) if reduced)
+        vectors = prod(size for _, size in self.problem.parallel) / self.tile.width
+        return (visits + 1) * vectors * 6 / PORTS if visits > 1 else 0
+
+    def _thread(self, loops: list[Loop], trips: list[int], touched: list[list[int]], cycles: float) -> float:
+        """Tag the outer loops that make worthwhile blocks, and charge for an uneven share or for data read twice."""
+        blocks = 1
+        for depth, loop in enumerate(loops):
+            more = blocks * trips[depth]
+            is_worthwhile = cycles / more >= BLOCK_CYCLES and (more <= MAX_BLOCKS or blocks < 4 * THREADS)
+            if self.problem.is_reduced(loop.axis) or not is_worthwhile:
+                break
+            loops[depth], blocks = replace(loop, tag=Tag.THREADED), more
+        if blocks > 1:
+            shared = sum(whole for whole, part in zip(touched[0], touched[1], strict=True) if whole == part)
+            cycles += shared * CYCLES_PER_BYTE["l2"] / THREADS
+        longest_share = -(-blocks // THREADS) * THREADS / blocks
+        return cycles * (1 + longest_share) / 2 * (1 + 0.1 / blocks)
+
+    def _with_prefetch(self, loops: list[Loop], trips: list[int]) -> list[Loop]:
+        """Weights that rows share arrive in bursts, unless the next ones are fetched while these are in use."""
+        weights = next((access for access in self.problem.accesses[:-1] if access.is_packable), None)
+        sharing = [depth for depth, loop in enumerate(loops) if weights and not weights.uses(loop.axis)]
+        if weights is None or self.tile.slides or not sharing:
+            return loops
+        outer = [depth for depth in range(sharing[-1]) if weights.uses(loops[depth].axis)]
+        inner = [loop.axis for loop in loops[outer[-1] + 1 :]] if outer else []
+        is_large = weights.bytes({}) > self.problem.cpu.l2_bytes / 8
+        if outer and is_large and self.tile.lane not in inner:
+            loops[outer[-1]] = replace(loops[outer[-1]], prefetches=True)
+        return loops
+
+
+def _merged(order: Sequence[tuple[Axis, int]]) -> Order:
+    """Neighbouring loops of one axis as one loop."""
+    return tuple((axis, prod(count for _, count in run)) for axis, run in groupby(order, key=lambda loop: loop[0]))
+
+
+def candidates(problem: Problem, is_threaded: bool = True, slack: float = 1.04) -> Iterator[Candidate]:
+    """Legal mappings with their estimates, for the register tiles within `slack` of the best."""
+    ranked = sorted(((compute_cycles(problem, t), t) for t in register_tiles(problem)), key=lambda pair: pair[0])
+    shapes = {(tile.lane, tile.vectors): tile for cycles, tile in reversed(ranked) if cycles <= ranked[0][0] * slack}
+    for tile in shapes.values():
+        search = _Search(problem, tile, is_threaded)
+        yield from map(search.evaluate, search.orders())
+
+
+@lru_cache(maxsize=1024)
+def best_mapping(problem: Problem, is_threaded: bool = True) -> Candidate:
+    """Of estimates too close to tell apart, the earlier, which is nearer the natural order."""
+    best, *others = candidates(problem, is_threaded)
+    for candidate in others:
+        if candidate.cycles < best.cycles * 0.997:
+            best = candidate
+    return best

@@ -1,0 +1,159 @@
+"""An iteration space as a CPU sees it: axes to loop over, and accesses to memory."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from ..targets.cpu import Cpu
+from .index import Index
+from .layout import Layout
+from .schedule import Axis
+from .space import Apply, Formula, Guard, Lookup, Read, Space, byte_factors, reads
+from .vectors import CACHE_LINE, lanes_of
+
+_INSTRUCTIONS = {"exp": 12, "erf": 30, "tanh": 28, "div": 16, "sqrt": 24}
+"""Rough issue slots for a vector; anything else takes one."""
+
+
+def _work(formula: Formula) -> int:
+    return sum(_INSTRUCTIONS.get(node.function, 1) for node in formula.walk() if isinstance(node, Apply))
+
+
+@dataclass(frozen=True)
+class Access:
+    indices: tuple[Index, ...]
+    offset: Index
+    itemsize: int
+    is_packable: bool
+    """Whether it is of a constant, which will be laid out to suit the mapping."""
+    is_reduced: bool
+    """Whether it is made inside the reduction."""
+
+    def uses(self, axis: Axis) -> bool:
+        return any(name in self.offset.variables for name in axis)
+
+    def lane_stride(self, axis: Axis) -> int | None:
+        return int(self.uses(axis)) if self.is_packable else self.offset.stride(axis[-1])
+
+    def bytes(self, extents: dict[str, int]) -> int:
+        """What a tile with these extents touches, in whole cache lines."""
+
+        def touched(index: Index) -> int:
+            sizes = {name: extents.get(name, size) for name, size in index.variables.items()}
+            reach = index.substitute({name: Index.variable(name, size) for name, size in sizes.items()})
+            return min(prod(sizes.values()), reach.high - reach.low + 1)
+
+        *outer, row = [touched(index) for index in self.indices if index.terms] or [1]
+        line = 1 if self.is_packable or self._has_short_rows else CACHE_LINE
+        return prod(outer) * -(-row * self.itemsize // line) * line
+
+    @cached_property
+    def _has_short_rows(self) -> bool:
+        return all((index.high + 1) * self.itemsize < CACHE_LINE for index in self.indices[-1:])
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that the search reads. Equal layers give equal problems, and are searched once."""
+
+    cpu: Cpu
+    parallel: tuple[tuple[str, int], ...]
+    reduced: tuple[tuple[str, int], ...]
+    accesses: tuple[Access, ...]
+    """The result's is the last."""
+    guarded: frozenset[str]
+    """Dimensions that a guard or a lookup depends on."""
+    lanes: int
+    step_work: int
+    """Vector instructions for each step of the reduction."""
+    final_work: int
+    """And for each result."""
+    has_byte_factors: bool
+
+    @staticmethod
+    def of(
+        space: Space,
+        layout: Callable[[Hashable], Layout],
+        is_constant: Callable[[Hashable], bool],
+        result: Layout,
+        cpu: Cpu,
+        extents: tuple[int, ...] | None = None,
+    ) -> "Problem":
+        """`extents` is the shape of the part that a fused producer computes at a time."""
+        reduction = space.reduction
+        inner = reads(reduction.body) if reduction else []
+        parallel = dict(zip(space.parallel, extents or space.parallel.values(), strict=True))
+        variables = {name: Index.variable(name, size) for name, size in parallel.items()}
+        nodes = list(space.body.walk())
+        lookups = [node for node in nodes if isinstance(node, Lookup)]
+        # A lookup's own name is arbitrary, and must not tell equal problems apart.
+        variables |= {node.variable: Index.variable(f"lookup.{i}", node.size) for i, node in enumerate(lookups)}
+
+        def access(read: Read) -> Access:
+            indices = tuple(index.substitute(variables) for index in read.indices)
+            is_packable = read in inner and is_constant(read.operand) and packed_axes(space, read) is not None
+            return Access(
+                indices, layout(read.operand).offset(indices), read.dtype.itemsize, is_packable, read in inner
+            )
+
+        at = tuple(variables[name] for name in parallel)
+        store = Access(at, result.offset(at), space.body.dtype.itemsize, False, False)
+        decisive = [index for node in nodes if isinstance(node, Guard) for index in node.conditions]
+        decisive += [index for node in lookups for read in reads(node.position) for index in read.indices]
+        step_work = _work(reduction.body) if reduction else 0
+        is_product = reduction is not None and isinstance(reduction.body, Apply) and reduction.body.function == "mul"
+        return Problem(
+            cpu,
+            tuple((name, size) for name, size in parallel.items() if size != 1),
+            tuple((name, size) for name, size in space.reduced.items() if size != 1),
+            (*map(access, space.reads), store),
+            frozenset(name for index in decisive for name in index.variables if name in space.sizes),
+            lanes_of(space, cpu.isa),
+            step_work + (not (is_product and space.body.dtype.kind == "f")),
+            _work(space.body) - step_work,
+            reduction is not None and byte_factors(reduction) is not None,
+        )
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return dict(self.parallel + self.reduced)
+
+    def size(self, axis: Axis) -> int:
+        return prod(self.sizes[name] for name in axis)
+
+    def is_reduced(self, axis: Axis) -> bool:
+        return any(axis[0] == name for name, _ in self.reduced)
+
+    def is_seamless(self, outer: str, inner: str) -> bool:
+        """Whether every access runs on from the end of one dimension into the next."""
+        strides = [(access.offset.stride(outer), access.offset.stride(inner)) for access in self.accesses]
+        runs_on = all(second is not None and first == second * self.sizes[inner] for first, second in strides)
+        return runs_on and self.guarded.isdisjoint((outer, inner))
+
+    def collapsed(self, names: list[str]) -> list[Axis]:
+        axes: list[Axis] = []
+        for name in names:
+            if axes and self.is_seamless(axes[-1][-1], name):
+                axes[-1] += (name,)
+            else:
+                axes.append((name,))
+        return axes
+
+    def extents(self, tile: dict[Axis, int]) -> dict[str, int]:
+        """The extent in each dimension of a tile, which fills a collapsed axis from its last dimension."""
+        extents: dict[str, int] = {}
+        for axis, extent in tile.items():
+            for name in reversed(axis):
+                extents[name] = min(extent, self.sizes[name])
+                extent = -(-extent // self.sizes[name])
+        return extents
+
+
+def packed_axes(space: Space, read: Read) -> list[str | None] | None:
+    """The dimension behind each axis of a constant that can be laid out freely: one read, of plain dimensions."""
+    if sum(other.operand is read.operand for other in space.reads) > 1:
+        return None
+    names = [next(iter(index.variables), None) for index in read.indices]
+    plain = [Index() if name is None else Index.variable(name, space.sizes.get(name, 0)) for name in names]
+    return names if tuple(plain) == read.indices else None

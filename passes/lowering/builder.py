@@ -1,0 +1,191 @@
+"""Building loop IR."""
+
+from collections import ChainMap
+from collections.abc import Callable, Generator, Hashable, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import LocationAttr, UnknownLoc, VectorType, i1
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+
+from ...dialects import loop
+from ...dialects.attributes import IndexAttr, buffer_type, numbered
+from ...dialects.functions import FUNCTIONS
+from ...dialects.graph import YieldOp
+from ...dialects.numbers import IntAttr, NumberAttr, WordAttr
+from ...dialects.tensors import ELEMENT_TYPES, dtype_of, size_of
+from ...mapping.index import Index
+from ...mapping.layout import Layout
+from ...mapping.space import DType
+
+STACK_BYTES = 4096
+"""Larger buffers go to the thread's scratch memory."""
+
+
+def value_type(dtype: DType, width: int = 1) -> Attribute:
+    return ELEMENT_TYPES[dtype] if width == 1 else VectorType(ELEMENT_TYPES[dtype], [width])
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector of `width` lanes, of which the first `count` matter. One lane is a scalar."""
+
+    width: int = 1
+    count: int = 1
+
+
+SCALAR = Lanes()
+
+
+class LoopBuilder:
+    """Appends ops to a block. Indices are `Index` expressions, and a value that is at hand is not computed again."""
+
+    def __init__(self, block: Block):
+        self.block = block
+        self.location: LocationAttr = UnknownLoc()
+        self._variables: dict[str, SSAValue] = {}
+        self._known: ChainMap[Hashable, SSAValue] = ChainMap()
+
+    def insert(self, op: Operation) -> Operation:
+        op.location = self.location
+        self.block.add_op(op)
+        return op
+
+    def once(self, key: Hashable, make: Callable[[], SSAValue]) -> SSAValue:
+        """What `make` gave for this key in this block or one around it, else what it gives now."""
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def _pure(self, key: Hashable, make: Callable[[], loop.LowOp]) -> SSAValue:
+        return self.once(key, lambda: self.insert(make()).results[0])
+
+    @contextmanager
+    def inside(self, block: Block) -> Generator[None]:
+        outer = self.block, self._known
+        self.block, self._known = block, self._known.new_child()
+        yield
+        self.block, self._known = outer
+
+    def variable(self, value: SSAValue, size: int, name: str = "i") -> Index:
+        """An SSA index that is known to lie below `size`."""
+        value.name_hint = name
+        self._variables[unique := f"%{len(self._variables)}"] = value
+        return Index.variable(unique, size)
+
+    def indexed(
+        self,
+        kind: type[loop.IndexedOp],
+        arguments: Sequence[SSAValue],
+        at: Index,
+        type: Attribute | None = None,
+        **settings: Attribute | None,
+    ) -> loop.IndexedOp:
+        # Outer counters come first, so that the C compiler can hoist a prefix of the sum.
+        terms = sorted(at.terms, key=lambda term: max(int(name[1:]) for name in Index((term,)).variables))
+        at = Index(tuple(terms), at.constant)
+        names = list(at.variables)
+        operands = [*arguments, *(self._variables[name] for name in names)]
+        return kind(operands, type, at=IndexAttr(numbered(at, names.index)), **settings)
+
+    @contextmanager
+    def loop(self, count: int, name: str = "i", unroll: int | None = None) -> Generator[Index]:
+        if count == 1:
+            yield Index()
+            return
+        body = Block(arg_types=[loop.INDEX])
+        unrolling = None if unroll is None else IntAttr(unroll)
+        self.insert(loop.ForOp(regions=[Region(body)], count=IntAttr(count), unroll=unrolling))
+        with self.inside(body):
+            yield self.variable(body.args[0], count, name)
+
+    @contextmanager
+    def when(self, *conditions: SSAValue) -> Generator[None]:
+        if not conditions:
+            yield
+            return
+        then = Block()
+        self.insert(loop.IfOp(conditions, regions=[Region(then), Region(Block())]))
+        with self.inside(then):
+            yield
+
+    def choose(self, conditions: Sequence[SSAValue], *sides: Callable[[], SSAValue]) -> SSAValue:
+        """The first side's value if all conditions hold, else the second's. Only that side runs."""
+        blocks = [Block() for _ in sides]
+        values: list[SSAValue] = []
+        for block, side in zip(blocks, sides, strict=True):
+            with self.inside(block):
+                values.append(side())
+        width = max(map(size_of, values))
+        for block, value in zip(blocks, values, strict=True):
+            with self.inside(block):
+                self.insert(YieldOp(self.splat(value, width)))
+        type = value_type(dtype_of(values[0]), width)
+        return self.insert(loop.IfOp(conditions, type, [Region(block) for block in blocks])).results[0]
+
+    def holds(self, condition: Index) -> SSAValue:
+        """Whether an index is at least 0."""
+        return self._pure(("holds", condition), lambda: self.indexed(loop.IndexOp, (), condition, i1))
+
+    def integer(self, index: Index, dtype: DType) -> SSAValue:
+        return self._pure((index, dtype), lambda: self.indexed(loop.IndexOp, (), index, value_type(dtype)))
+
+    def let(self, index: Index, size: int, name: str = "i") -> Index:
+        """A name for an index that is known to lie below `size` here."""
+        if size == 1 or not index.terms:
+            return index if size > 1 else Index()
+        return self.variable(self.insert(self.indexed(loop.IndexOp, (), index, loop.INDEX)).results[0], size, name)
+
+    def lookup(self, position: SSAValue, size: int) -> Index:
+        """An integer from the data as a checked index."""
+        return self.variable(self.insert(loop.LookupOp([position], loop.INDEX, size=IntAttr(size))).results[0], size)
+
+    def literal(self, number: Any, dtype: DType, lanes: Lanes = SCALAR) -> SSAValue:
+        value, first = NumberAttr.of(number, dtype), IntAttr(lanes.count) if lanes.count < lanes.width else None
+        type = value_type(dtype, lanes.width)
+        return self._pure((value, dtype, lanes), lambda: loop.LiteralOp((), type, value=value, first=first))
+
+    def splat(self, value: SSAValue, width: int) -> SSAValue:
+        if size_of(value) == width:
+            return value
+        return self._pure((value, width), lambda: loop.SplatOp([value], value_type(dtype_of(value), width)))
+
+    def half(self, vector: SSAValue, part: int) -> SSAValue:
+        type = value_type(dtype_of(vector), size_of(vector) // 2)
+        return self.insert(loop.HalfOp([vector], type, part=IntAttr(part))).results[0]
+
+    def apply(self, function: str, *values: SSAValue, dtype: DType | None = None) -> SSAValue:
+        """Scalars among vectors are splat. Conversions need `dtype`."""
+        width = max(map(size_of, values))
+        result = FUNCTIONS[function].result_dtype([dtype_of(value) for value in values]) if dtype is None else dtype
+        operands = [self.splat(value, width) for value in values]
+        type = value_type(result, width)
+        return self._pure(
+            (function, result, *values), lambda: loop.ApplyOp(operands, type, function=WordAttr(function))
+        )
+
+    def buffer(self, shape: Sequence[int], dtype: DType, layout: Layout | None = None, name: str = "tile") -> SSAValue:
+        """Memory for one thread."""
+        size = (prod(shape) if layout is None else layout.span) * np.dtype(dtype).itemsize
+        kind = loop.LocalOp if size <= STACK_BYTES else loop.AllocOp
+        (buffer,) = self.insert(kind((), buffer_type(shape, dtype, layout))).results
+        buffer.name_hint = name
+        return buffer
+
+    def load(self, buffer: SSAValue, at: Index, lanes: Lanes = SCALAR, stride: int = 1) -> SSAValue:
+        type = value_type(dtype_of(buffer), lanes.width)
+        return self.insert(self.indexed(loop.LoadOp, [buffer], at, type, **_access(lanes, stride))).results[0]
+
+    def store(self, buffer: SSAValue, at: Index, value: SSAValue, lanes: Lanes = SCALAR, stride: int = 1) -> None:
+        operands = [buffer, self.splat(value, lanes.width)]
+        self.insert(self.indexed(loop.StoreOp, operands, at, **_access(lanes, stride)))
+
+
+def _access(lanes: Lanes, stride: int) -> dict[str, IntAttr | None]:
+    return {
+        "stride": IntAttr(stride) if stride != 1 and lanes.count > 1 else None,
+        "first": IntAttr(lanes.count) if lanes.count < lanes.width else None,
+    }

@@ -1,0 +1,153 @@
+"""Loop IR for the value of a formula, at one point or in the lanes of a vector."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+from xdsl.ir import SSAValue
+
+from ...dialects.tensors import dtype_of
+from ...mapping.index import Index
+from ...mapping.layout import Layout
+from ...mapping.space import Apply, Formula, Guard, Literal, Lookup, Read
+from ...targets.cpu import InstructionSet
+from .builder import SCALAR, Lanes, LoopBuilder
+from .expansions import expand
+
+LANE = "lane"
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A buffer that holds a tensor, or only its part from `origin` on."""
+
+    buffer: SSAValue
+    layout: Layout
+    origin: tuple[Index, ...] = ()
+
+    def offset(self, indices: tuple[Index, ...]) -> Index:
+        return self.layout.offset(
+            [i - o for i, o in zip(indices, self.origin, strict=True)] if self.origin else indices
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """Values for index variables. They may use the variable `LANE`."""
+
+    indices: Mapping[str, Index]
+    lanes: Lanes = SCALAR
+    given: Mapping[Formula, SSAValue] = field(default_factory=dict[Formula, SSAValue])
+    """Parts of the formula that are already computed."""
+
+    def in_lane(self, lane: Index) -> "Point":
+        return Point({name: index.substitute({LANE: lane}) for name, index in self.indices.items()})
+
+    def split(self, index: Index) -> tuple[Index, int | None]:
+        """An index in the first lane, and its step to the next lane, if that is constant."""
+        index = index.substitute(self.indices)
+        return index.substitute({LANE: Index()}), index.stride(LANE)
+
+
+class Elements:
+    """Evaluates formulas over `dimensions`, which give a space's dimensions in terms of a nest's axes."""
+
+    def __init__(
+        self, build: LoopBuilder, isa: InstructionSet, sources: dict[Hashable, Source], dimensions: Mapping[str, Index]
+    ):
+        self.build = build
+        self.isa = isa
+        self.sources = sources
+        self.dimensions = dimensions
+        self._offsets: dict[tuple[Source, tuple[Index, ...]], Index] = {}
+        self._expansions: dict[Formula, Formula | None] = {}
+
+    def offset(self, source: Source, indices: tuple[Index, ...]) -> Index:
+        """Over the axes. Going by way of them lets the digits of a collapsed axis join up again."""
+        if (source, indices) not in self._offsets:
+            self._offsets[source, indices] = source.offset(tuple(i.substitute(self.dimensions) for i in indices))
+        return self._offsets[source, indices]
+
+    def value(self, formula: Formula, point: Point) -> SSAValue:
+        """A scalar if it is the same in all lanes."""
+        if formula in point.given:
+            return point.given[formula]
+        return self.build.once((formula, point), lambda: self._compute(formula, point))
+
+    def store(self, target: Source, indices: tuple[Index, ...], value: SSAValue, point: Point) -> None:
+        offset = self.offset(target, indices)
+        first, stride = point.split(offset)
+        if stride is not None:
+            self.build.store(target.buffer, first, value, point.lanes, stride)
+            return
+        lanes = self.build.buffer([point.lanes.width], dtype_of(value), name="lanes")
+        self.build.store(lanes, Index(), value, point.lanes)
+        with self.build.loop(point.lanes.count, LANE) as lane:
+            self.build.store(target.buffer, point.in_lane(lane).split(offset)[0], self.build.load(lanes, lane))
+
+    def _compute(self, formula: Formula, point: Point) -> SSAValue:
+        match formula:
+            case Literal():
+                return self.build.literal(formula.value, formula.dtype)
+            case Apply():
+                return self._apply(formula, point)
+            case Read():
+                return self._read(formula, point)
+            case Guard():
+                return self._guard(formula, point)
+            case Lookup():
+                return self._lookup(formula, point)
+            case _:
+                raise AssertionError("a reduction's value comes from its accumulator")
+
+    def _apply(self, formula: Apply, point: Point) -> SSAValue:
+        if formula not in self._expansions:
+            self._expansions[formula] = expand(formula, self.isa)
+        if (expansion := self._expansions[formula]) is not None:
+            return self.value(expansion, point)
+        arguments = [self.value(argument, point) for argument in formula.arguments]
+        return self.build.apply(formula.function, *arguments, dtype=formula.dtype)
+
+    def _read(self, read: Read, point: Point) -> SSAValue:
+        source = self.sources[read.operand]
+        first, stride = point.split(self.offset(source, read.indices))
+        if stride is None:
+            return self._lane_by_lane(read, point)
+        lanes = point.lanes if stride else SCALAR
+        key = (source.buffer, first, lanes, stride)
+        return self.build.once(key, lambda: self.build.load(source.buffer, first, lanes, stride))
+
+    def _guard(self, guard: Guard, point: Point) -> SSAValue:
+        conditions = [c.substitute(self.dimensions).substitute(point.indices) for c in guard.conditions]
+        if any(condition.high < 0 for condition in conditions):
+            return self.value(guard.otherwise, point)
+        undecided = [condition for condition in conditions if condition.low < 0]
+        if not undecided:
+            return self.value(guard.then, point)
+        if any(LANE in condition.variables for condition in undecided):
+            return self._lane_by_lane(guard, point)
+        sides = (lambda: self.value(guard.then, point), lambda: self.value(guard.otherwise, point))
+        return self.build.choose([self.build.holds(condition) for condition in undecided], *sides)
+
+    def _lookup(self, lookup: Lookup, point: Point) -> SSAValue:
+        if self._varies(lookup.position, point):
+            return self._lane_by_lane(lookup, point)
+        index = self.build.lookup(self.value(lookup.position, point), lookup.size)
+        return self.value(lookup.body, replace(point, indices={**point.indices, lookup.variable: index}))
+
+    def _varies(self, formula: Formula, point: Point) -> bool:
+        """Whether the value may differ between lanes."""
+        indices = (
+            index
+            for node in formula.walk()
+            for index in (
+                node.indices if isinstance(node, Read) else node.conditions if isinstance(node, Guard) else ()
+            )
+        )
+        return any(point.split(index.substitute(self.dimensions))[1] != 0 for index in indices)
+
+    def _lane_by_lane(self, formula: Formula, point: Point) -> SSAValue:
+        """The fallback for what vectors cannot do."""
+        lanes = self.build.buffer([point.lanes.width], formula.dtype, name="lanes")
+        with self.build.loop(point.lanes.count, LANE) as lane:
+            self.build.store(lanes, lane, self.value(formula, point.in_lane(lane)))
+        return self.build.load(lanes, Index(), point.lanes)

@@ -1,0 +1,113 @@
+"""Functions that processors lack, written in terms of those that they have.
+
+The approximations are for float32, and work alike on scalars and vectors. Their coefficients are minimax fits of the
+relative error. With rounding, each is within 5e-7 of the true value, relatively; `exp` gives 0 below 2e-38.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...dialects.functions import BOOL, CONVERSIONS, apply
+from ...mapping.space import Apply, DType, Formula, Literal
+from ...targets.cpu import InstructionSet
+
+HALF, FLOAT, INT32 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.int32)
+
+_EXP = (1.0, 0.999999706, 0.499991473, 0.166676387, 0.0418982322, 0.00829025907)
+_TANH = (
+    (0.999999979, 0.133797169, 0.00349403337, 2.05834632e-05, 1.33190496e-08),
+    (1.0, 0.467130321, 0.0258710686, 0.000328309096, 7.76200975e-07),
+)
+_ERF = (
+    (1.12837915, 0.190407399, 0.0527488512, 0.00376565847, 0.000284883917, 2.05008332e-06),
+    (1.0, 0.502076905, 0.114109502, 0.0149692992, 0.00116254608, 3.80917367e-05),
+)
+
+
+def _polynomial(x: Formula, coefficients: Sequence[float]) -> Formula:
+    value: Formula = Literal(x.dtype, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = apply("fma", value, x, coefficient)
+    return value
+
+
+def _clamp(x: Formula, low: float, high: float) -> Formula:
+    """NaN passes through."""
+    return apply("smaller", high, apply("larger", low, x))
+
+
+def _bitcast(x: Formula, dtype: DType) -> Formula:
+    return Apply(dtype, "bitcast", (x,))
+
+
+def _exp(x: Formula) -> Formula:
+    """2**(n - 1) * 2 * exp(r), where x = n * ln 2 + r. The clamp makes the first factor 0 or infinity at the ends."""
+    x = _clamp(x, -87.4, 89.4)
+    rounder = 1.5 * 2**23 + 126  # Adding it leaves the biased exponent of 2**(n - 1) in the low bits.
+    rounded = apply("fma", x, np.log2(np.e), rounder)
+    n = apply("sub", rounded, rounder)
+    ln2_head = 355 / 512  # Few enough bits that its product with n is exact.
+    r = apply("fma", n, ln2_head - np.log(2), apply("fma", n, -ln2_head, x))
+    scale = _bitcast(apply("mul", _bitcast(rounded, INT32), 2**23), FLOAT)
+    return apply("mul", _polynomial(r, [2 * coefficient for coefficient in _EXP]), scale)
+
+
+def _odd_ratio(limit: float, above: Sequence[float], below: Sequence[float]) -> Callable[[Formula], Formula]:
+    """An odd function that is 1 from `limit` on."""
+
+    def ratio(x: Formula) -> Formula:
+        x = _clamp(x, -limit, limit)
+        square = apply("mul", x, x)
+        return _clamp(apply("div", apply("mul", x, _polynomial(square, above)), _polynomial(square, below)), -1, 1)
+
+    return ratio
+
+
+_APPROXIMATIONS = {"exp": _exp, "tanh": _odd_ratio(9.02, *_TANH), "erf": _odd_ratio(3.92, *_ERF)}
+
+
+def _extreme(function: str, a: Formula, b: Formula) -> Formula:
+    if a.dtype == BOOL:
+        return apply("or" if function == "max" else "and", a, b)
+    a, b = (b, a) if isinstance(b, Literal) else (a, b)
+    chosen = apply("larger" if function == "max" else "smaller", a, b)
+    may_be_nan = a.dtype.kind == "f" and not (isinstance(a, Literal) and a.value == a.value)
+    return apply("select", apply("not_equal", a, a), a, chosen) if may_be_nan else chosen
+
+
+def _absolute(x: Formula) -> Formula:
+    if x.dtype.kind != "f":
+        return x if x.dtype.kind == "u" else apply("larger", x, apply("neg", x))
+    bits = np.dtype(f"i{x.dtype.itemsize}")
+    return _bitcast(apply("and", _bitcast(x, bits), np.iinfo(bits).max), x.dtype)
+
+
+def _cast(x: Formula, dtype: DType) -> Formula | None:
+    if HALF in (x.dtype, dtype) and FLOAT not in (x.dtype, dtype):
+        return x if x.dtype == dtype else x.cast(FLOAT).cast(dtype)
+    if dtype == BOOL:
+        return apply("not_equal", x, 0)
+    kinds = {x.dtype.kind, dtype.kind}
+    if "f" in kinds and len(kinds) > 1 and (x.dtype if dtype.kind == "f" else dtype).itemsize < 4:
+        return x.cast(INT32).cast(dtype)
+    return None
+
+
+def expand(formula: Apply, isa: InstructionSet) -> Formula | None:
+    """A simpler formula for the same value, unless the function is one that C has."""
+    function, arguments = formula.function, formula.arguments
+    if function not in (*CONVERSIONS, "select") and arguments[0].dtype == HALF:
+        return apply(function, *(argument.cast(FLOAT) for argument in arguments)).cast(formula.dtype)
+    match function:
+        case "cast":
+            return _cast(arguments[0], formula.dtype)
+        case "max" | "min":
+            return _extreme(function, *arguments)
+        case "abs":
+            return _absolute(*arguments)
+        case "fma" if not isa.fused_multiply_add:
+            return apply("add", apply("mul", *arguments[:2]), arguments[2])
+        case _:
+            is_approximated = formula.dtype == FLOAT and function in _APPROXIMATIONS
+            return _APPROXIMATIONS[function](*arguments) if is_approximated else None
