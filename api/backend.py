@@ -69,7 +69,7 @@ def _is_open(input: ValueInfoProto) -> bool:
 def _conformed(input: ValueInfoProto, value: Any) -> Array:
     declared = declared_shape(input)
     shape = np.shape(value) if declared is None else tuple(-1 if isinstance(size, str) else size for size in declared)
-    return conform(Tensor(input.name, dtype_from_onnx(input.type.tensor_type.elem_type).name, shape), value)
+    return conform(Tensor(input.name, shape, dtype_from_onnx(input.type.tensor_type.elem_type).name), value)
 
 
 def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:

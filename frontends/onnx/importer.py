@@ -40,14 +40,15 @@ def import_onnx(
 
 
 class Importer:
-    def __init__(self, source: object, weights: bool = True):
+    def __init__(self, source: str | os.PathLike[str] | ModelProto, weights: bool = True):
         if isinstance(source, ModelProto):
             path, self.model = None, source
-        elif isinstance(source, str | os.PathLike):
-            path = Path(str(source) if isinstance(source, str) else os.fsdecode(source.__fspath__()))
-            self.model = load_model(path)
         else:
-            raise ModelError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
+            try:
+                path = Path(source)
+            except TypeError:
+                raise ModelError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}") from None
+            self.model = load_model(path)
         self.name = str(path or "the model")
         functions = {(domain_of(f.domain), f.name, f.overload): f for f in self.model.functions}
         self.session = Session(TensorReader(path, weights), functions)

@@ -17,7 +17,7 @@ from ...mapping.space import DType
 from .limits import check_shape
 
 LFS_POINTER = b"version https://git-lfs"
-_DTYPES = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in ELEMENT_TYPES}
+_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in ELEMENT_TYPES}
 
 
 def dtype_from_onnx(code: int) -> DType:

@@ -41,7 +41,8 @@ def check_attributes(node: NodeProto, schema: Any) -> None:
 
 
 def check_sequences(schema: Any, inputs: Sequence[Value]) -> None:
-    for formal, value in zip(() if schema is None else schema.inputs, inputs, strict=False):
+    formals: list[Any] = [] if schema is None else schema.inputs
+    for formal, value in zip(formals, inputs, strict=False):
         if value is not None and isinstance(value, list) not in {"seq(" in type for type in formal.types}:
             check(False, f"input {formal.name!r} must be a {'tensor' if isinstance(value, list) else 'sequence'}")
 

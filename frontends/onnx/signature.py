@@ -1,5 +1,6 @@
 """Fixing the shapes of a model's inputs, and choosing its outputs."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from numbers import Integral
@@ -46,7 +47,7 @@ def _require_among(name: str, known: Collection[str], what: str) -> None:
 
 
 def _is_size(size: object) -> bool:
-    return isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0
+    return not isinstance(size, bool) and isinstance(size, Integral) and int(size) >= 0
 
 
 def chosen_outputs(graph: GraphProto, outputs: Sequence[str] | None) -> list[str]:
@@ -86,7 +87,6 @@ class InputShapes:
         for name, shape in shapes.items():
             _require_among(name, self.declared, "input")
             self._learn(name, shape, dims)
-        # Only a name that is never further in than the first axis is taken for the batch.
         self.inner = {size for shape in self.declared.values() for size in (shape or ())[1:] if size}
 
     def _learn(self, name: str, shape: Sequence[int], dims: Mapping[str, int]) -> None:
@@ -112,17 +112,23 @@ class InputShapes:
         check_shape([int(size) for size in shape], "it")
         return tensor_type(shape, dtype)
 
+    def _batch_axes(self, shape: Sequence[Dimension]) -> list[int]:
+        """Those that are called so; else the first, unless its name also stands further in."""
+        named = [axis for axis, size in enumerate(shape) if re.fullmatch(r"(?i)batch[_ ]?(size)?", str(size))]
+        return named or [0 for size in shape[:1] if size not in self.inner]
+
     def _fixed(self, name: str) -> list[int]:
         declared = self.declared[name]
         if declared is None:
             raise ModelError(f"the model does not give its shape: set it with --shape {name}=AxBx...")
         shape = [self.sizes.get(size, size) if isinstance(size, str) else size for size in declared]
-        if shape and isinstance(batch := shape[0], str) and batch not in self.inner:
-            shape[0] = self.batch_size or 1
-            if self.batch_size is None:
+        for axis in self._batch_axes(declared):
+            if isinstance(batch := shape[axis], str):
+                shape[axis] = self.batch_size or 1
                 flag = f"--dim {batch}=N" if batch else f"--shape {name}={_format(['N', *shape[1:]])}"
                 subject = f"dimension {batch!r}" if batch else f"of input {name!r}"
-                self.notices.append(f"the open batch {subject} is taken as 1; set it with {flag}")
+                if self.batch_size is None:
+                    self.notices.append(f"the open batch {subject} is taken as 1; set it with {flag}")
         if unknown := {axis: size for axis, size in enumerate(shape) if isinstance(size, str)}:
             which = " and ".join(
                 f"axis {axis} ({size!r})" if size else f"axis {axis}" for axis, size in unknown.items()

@@ -1,32 +1,29 @@
 """Fourier transforms, as matrix products. The windows come from the standard's own definitions."""
 
-from math import isqrt, prod
+from math import isqrt, log1p, prod
 
 import numpy as np
 from xdsl.ir import SSAValue
 
-from ....dialects.tensors import Array, dtype_of, shape_of
+from ....dialects.tensors import OPEN, Array, dtype_of, is_static, shape_of, tensor_type
 from ..context import Context, axis_of, check, rank_of
-from ..idioms import rounded_once, scaled, take_known, unsqueeze
+from ..deferred import defer
+from ..idioms import rounded_once, scaled, take_known, unsqueeze, widen
 from ..limits import check_shape
 from ..protos import dtype_from_onnx
 from ..registry import operator
 
-_DIRECT = 2048
+_DIRECT = 1024
 """Longer transforms are split into two rounds of shorter ones."""
-_LONGEST_PRIME = 8192
+_LONGEST_PRIME = 4096
 
 
 def _roots(rows: int, columns: int, length: int, sign: int) -> Array:
-    """exp(sign 2 pi i row column / length), with exact zeros."""
-    roots = np.exp(sign * 2j * np.pi * np.arange(length) / length)
-    roots.real[abs(roots.real) < 1e-15] = roots.imag[abs(roots.imag) < 1e-15] = 0
-    return roots[np.outer(np.arange(rows), np.arange(columns)) % length]
-
-
-def _as_real(factors: Array) -> Array:
-    """The 2x2 matrices that multiply a row (real, imaginary) by these numbers."""
-    return np.stack([np.stack([factors.real, factors.imag], -1), np.stack([-factors.imag, factors.real], -1)], -2)
+    """The 2x2 matrices that multiply a row (real, imaginary) by exp(sign 2 pi i row column / length)."""
+    angles = sign * 2 * np.pi * np.arange(length) / length
+    matrices = np.stack([np.cos(angles), np.sin(angles), -np.sin(angles), np.cos(angles)], 1).reshape(-1, 2, 2)
+    matrices[np.abs(matrices) < 1e-15] = 0
+    return matrices[np.outer(np.arange(rows), np.arange(columns)) % length]
 
 
 def _transform(g: Context, x: SSAValue, bins: int, sign: int) -> SSAValue:
@@ -35,13 +32,13 @@ def _transform(g: Context, x: SSAValue, bins: int, sign: int) -> SSAValue:
     short = next(factor for factor in range(isqrt(length), 0, -1) if length % factor == 0)
     if length <= _DIRECT or short == 1:
         check(length <= _LONGEST_PRIME, f"the length has the prime factor {length}, and the limit is {_LONGEST_PRIME}")
-        matrix = _as_real(_roots(length, bins, length, sign)).transpose(0, 2, 1, 3)[:, :parts]
+        matrix = _roots(length, bins, length, sign).transpose(0, 2, 1, 3)[:, :parts]
         rows = g.reshape(x, (prod(outer), length * parts))
         return g.reshape(g.matmul(rows, g.constant(matrix.reshape(-1, 2 * bins), dtype)), (*outer, bins, 2))
 
     long, swap = length // short, (0, 2, 1, 3)
     first = _transform(g, g.transpose(g.reshape(x, (prod(outer), long, short, parts)), swap), long, sign)
-    twiddles = g.constant(_as_real(_roots(short, long, length, sign)), dtype)
+    twiddles = g.constant(_roots(short, long, length, sign), dtype)
     turned = g.reshape(g.matmul(unsqueeze(g, first, [3]), twiddles), shape_of(first))
     second = g.transpose(_transform(g, g.transpose(turned, swap), short, sign), swap)
     return g.slice_axis(g.reshape(second, (*outer, length, 2)), len(outer), range(bins))
@@ -87,8 +84,7 @@ def dft(
     return g.transpose(scaled(g, y, 1 / count if inverse else 1), np.argsort(order).tolist())
 
 
-@operator("STFT")
-@rounded_once
+@operator("STFT", open_shapes=True)
 def stft(
     g: Context,
     x: SSAValue,
@@ -97,12 +93,17 @@ def stft(
     length: SSAValue | None = None,
     *,
     onesided: int = 1,
-) -> SSAValue:
+) -> SSAValue | None:
+    dtype = dtype_of(x)
+    # Exporters leave out the last axis of a real signal. ONNX Runtime allows that, but ONNX's shape inference does not.
+    if not all(is_static(value) for value in (x, step, window, length) if value is not None):
+        return defer(g, [tensor_type((*shape_of(x)[:1], OPEN, OPEN, 2), dtype)])[0]
+    x = widen(g, x)
     x = unsqueeze(g, x, [2]) if rank_of(x) == 2 else x
     check(rank_of(x) == 3 and shape_of(x)[2] in (1, 2), f"the signal cannot have shape {shape_of(x)}")
-    samples, hop = shape_of(x)[1], g.number(step, "the frame step")
+    samples, hop = shape_of(x)[1], int(g.number(step, "the frame step"))
     size = (
-        g.number(length, "the frame length")
+        int(g.number(length, "the frame length"))
         if length is not None
         else samples
         if window is None
@@ -113,7 +114,7 @@ def stft(
     frames = take_known(g, x, np.arange(0, samples - size + 1, hop)[:, None] + np.arange(size), 1)
     if window is not None:
         frames = g.apply("mul", frames, g.reshape(g.cast(window, dtype_of(x)), (size, 1)))
-    return _transform(g, frames, size // 2 + 1 if onesided else size, -1)
+    return g.cast(_transform(g, frames, size // 2 + 1 if onesided else size, -1), dtype)
 
 
 @operator("MelWeightMatrix")
@@ -127,11 +128,11 @@ def mel_weight_matrix(
     *,
     output_datatype: int = 1,
 ) -> SSAValue:
-    count, size = g.number(bands, "the number of bands"), g.number(length, "the length")
+    count, size = int(g.number(bands, "the number of bands")), int(g.number(length, "the length"))
     check_shape([size // 2 + 1, count], "its result")
-    mels = [np.log1p(g.number(edge, "an edge") / 700) for edge in (low, high)]
+    mels = [log1p(g.number(edge, "an edge") / 700) for edge in (low, high)]
     hertz = 700 * np.expm1(np.linspace(mels[0], mels[1], count + 2, endpoint=False))
-    edges = (size + 1) * hertz // g.number(rate, "the sample rate")
+    edges = (size + 1) * hertz // int(g.number(rate, "the sample rate"))
     bins, left, peak, right = np.arange(size // 2 + 1)[:, None], edges[:-2], edges[1:-1], edges[2:]
     width = np.maximum(np.where(bins < peak, peak - left, right - peak), 1)
     return g.constant(np.maximum(1 - abs(bins - peak) / width, 0), dtype_from_onnx(output_datatype))

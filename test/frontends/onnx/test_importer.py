@@ -29,6 +29,15 @@ def test_an_open_batch_is_one_with_a_notice():
     assert notices(module) == ["the open batch dimension 'batch' is taken as 1; set it with --dim batch=N"]
 
 
+def test_the_batch_is_known_by_name_before_position():
+    model = parse("m (float[time, batch] x, float[batch] h) => (float[] y) { y = Add(x, h) }")
+    assert input_shapes(model, dims={"time": 4}, batch_size=2) == [(4, 2), (2,)]
+    with pytest.raises(AfeError, match="--dim time=N"):
+        import_onnx(model)
+    with pytest.raises(AfeError, match="--dim n=N"):
+        import_onnx(parse("m (float[n, n] x) => (float[] y) { y = Relu(x) }"))
+
+
 def test_a_batch_that_is_given_needs_no_notice():
     assert input_shapes(TOKENS, dims={"length": 5}, batch_size=3) == [(3, 5), (3, 5)]
     assert not notices(import_onnx(TOKENS, dims={"length": 5}, batch_size=3))

@@ -52,6 +52,7 @@ CASES = [
     (17, "q = SplitToSequence<axis=3>(x, n) r = SequenceMap<body = f (float[] e) => (float[] o) { o = Neg(e) }>(q) y = ConcatFromSequence<axis=3>(r)", X, {"n": 2}),
     (17, "y = DFT<inverse=1>(x, n)", {"x": normal(1, 2500, 2)}, {"n": 4096}),
     (17, "y = STFT(x, s, w)", {"x": normal(2, 200, 1)}, {"s": 12, "w": normal(32)}),
+    (17, "i = NonZero(x) a = Cast<to=1>(i) y = STFT(a, s, w)", {"x": normal(60)}, {"s": 5, "w": normal(20)}),
     (18, "y = Mish(x)", {"x": normal(50) * 20}, {}),
     (18, "y = GroupNormalization<num_groups=2>(x, a, a)", {"x": normal(2, 4, 5)}, {"a": normal(2)}),
     (19, 'y = Pad<mode="wrap">(x, p, , a) y2 = Pad<mode="edge">(x, p, , a)', X, {"p": [7, 1, 2, 0], "a": [-1, 1]}),
