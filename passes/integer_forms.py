@@ -151,6 +151,8 @@ def derive(build: GraphBuilder, op: Primitive, form_of: Callable[[SSAValue], For
         return first and second and _contraction(build, op, first, second)
     if isinstance(op, PoolOp | ReduceOp) and op.by.data == "add":
         return forms[0].term and _sum(build, op, forms[0].term)
+    if isinstance(op, PadOp):
+        return forms[0].term and _padded(build, op, forms[0].term)
     return _moved(build, op, forms[0]) if picks_elements(op) and not isinstance(op, ConcatOp) else None
 
 
@@ -207,13 +209,16 @@ def _sum(build: GraphBuilder, op: PoolOp | ReduceOp, x: Term) -> Form | None:
     return Form.of(build.add(op.rebuilt([build.cast(x.value, np.int32)])), bias, x.multiplier)
 
 
-def _moved(build: GraphBuilder, op: Primitive, form: Form) -> Form | None:
-    if isinstance(op, PadOp):
-        term = form.term
-        if term is None or term.grid is None or op.fill_value != 0:
-            return None
-        return Form.of(build.pad(term.value, op.before.data, op.after.data, term.grid.zero), term.bias, term.multiplier)
+def _padded(build: GraphBuilder, op: PadOp, x: Term) -> Form | None:
+    if op.fill_value != 0 or (grid := replace(x, multiplier=np.ones(())).grid) is None:
+        return None
+    multiplier, sides = x.multiplier, list(zip(op.before.data, op.after.data, strict=True))
+    if multiplier.ndim:
+        multiplier = np.pad(np.broadcast_to(multiplier, shape_of(op.input)), sides, "edge")
+    return Form.of(build.pad(x.value, op.before.data, op.after.data, grid.zero), x.bias, multiplier)
 
+
+def _moved(build: GraphBuilder, op: Primitive, form: Form) -> Form | None:
     arrays = [form.offset, *(array for term in form.terms for array in (term.bias, term.multiplier))]
     others = [array for value in op.inputs[1:] if (array := constant_value(value)) is not None]
     if isinstance(op, ViewOp | GatherOp):
