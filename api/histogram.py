@@ -44,12 +44,13 @@ class Histogram:
         if peak := max(-low, high):
             self._cover(peak)
             places = rows.reshape(-1) * np.float32(BINS / 2 / self.limit)
+            np.floor(places, out=places)
             places += BINS // 2
             self.counts += np.bincount(places.astype(np.intp), minlength=BINS)
             self.counts[BINS // 2] -= np.count_nonzero(array == 0)
 
     def _cover(self, peak: float) -> None:
-        # The margin keeps float32's rounding inside the last bin, and the floor keeps its reciprocal finite.
+        # The margin keeps the peak inside the last bin, and the least limit has a reciprocal in float32.
         limit = max(2.0 ** np.ceil(np.log2(peak * 1.001)), 2.0**-100)
         if limit > self.limit:
             places = np.floor(self._centres() * (BINS / 2 / limit)).astype(np.intp) + BINS // 2

@@ -121,7 +121,7 @@ def histogram_of(*arrays):
 def test_a_histogram_that_grew_is_that_of_all_the_data():
     parts = [np.zeros(9), normal(1000) * 1e-3, normal(1001), normal(1002) * 50]
     streamed, whole = histogram_of(*parts), histogram_of(np.concatenate(parts))
-    assert np.abs(streamed.counts - whole.counts).sum() <= 4  # float32 may round a value over a bin's edge
+    np.testing.assert_array_equal(streamed.counts, whole.counts)
     assert streamed.counts.sum() == 3003
     np.testing.assert_allclose(streamed.mean, np.concatenate(parts).mean(), rtol=1e-4)
 

@@ -42,7 +42,7 @@ def test_within_a_step_of_onnxruntime(middle, form, tmp_path):
     source = sandwich(MIDDLES[middle].replace("b =", "y ="), end="")
     model = quantized_by_onnxruntime(source, tmp_path, calibration, **options)
     module = integer_module(model)
-    if form != "operators":  # there it leaves some in float
+    if form != "operators" and middle != "difference":  # ONNX Runtime leaves some operators in float
         assert conversions(module) == (1, 1)
         assert not float_layers(module)
     (found,), (exact,) = interpret(module, [calibration[0]["x"]]), onnxruntime_outputs(model, calibration[0])
