@@ -1,6 +1,7 @@
 """Measuring the tensors of a float model on sample inputs."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..dialects.interfaces import free_values
 from ..dialects.locations import node_names
 from ..dialects.module import input_names, main_function, make_module
 from ..dialects.tensors import Array, dtype_of, shape_of
-from ..errors import InputError
+from ..errors import BuildError, InputError
 from ..passes.quantize_plan import Plan, layers
 from ..runtime.interpreter import interpret
 from ..runtime.manifest import Tensor
@@ -23,7 +24,7 @@ from .histogram import METHODS, Histogram
 from .samples import Sample
 
 Build = Callable[[ModuleOp], Model]
-"""Compiles a module, which it may change, for this machine."""
+"""Compiles a module for this machine."""
 
 FEW = 16
 """Up to this many samples are interpreted sooner than the model is compiled."""
@@ -53,7 +54,6 @@ def probe(module: ModuleOp, values: Sequence[SSAValue], given: Sequence[SSAValue
     for op in reversed(ops):
         copies.update((value, stand_ins[value]) for value in op.operands if value in stand_ins)
         block.add_op(copy := op.clone(copies))
-        copy.location = op.location
         results.update(zip(op.results, copy.results, strict=True))
     names = [*input_names(module), *(f"given{number}" for number in range(len(given)))]
     return make_module(block, [results[value] for value in values], names, [f"probe{n}" for n in range(len(values))])
@@ -95,10 +95,11 @@ def calibrate(
 
 
 def _runner(module: ModuleOp, build: Build | None) -> Callable[[Sample], list[Array]]:
-    if build is None:
-        return lambda sample: interpret(module, sample)
-    names, model = input_names(module), build(module)
-    return lambda sample: model.run(dict(zip(names, sample, strict=True)))
+    if build is not None:
+        with suppress(BuildError):  # one who builds for another machine may have no compiler for this one
+            names, model = input_names(module), build(module)
+            return lambda sample: model.run(dict(zip(names, sample, strict=True)))
+    return lambda sample: interpret(module, sample)
 
 
 def _mark(value: SSAValue, mean: Array, low: float, high: float) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,13 +11,18 @@ from typing import TYPE_CHECKING, Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from ..codegen.build import build_package
 from ..codegen.emit import emit
 from ..codegen.program import Program
+from ..codegen.toolchain import find_toolchain
 from ..dialects.module import has_target, set_target
 from ..dialects.text import make_context, read_module
 from ..errors import ModelError
-from ..passes.pipeline import LOWER, SIMPLIFY, configured
-from ..targets.target import Target
+from ..passes.pipeline import LOWER, QUANTIZE, SIMPLIFY, configured
+from ..runtime.model import Model
+from ..runtime.package import read_package
+from ..targets.target import Target, load_target
+from .quantization import Int8Options, quantize_module
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -70,17 +76,28 @@ def compile_program(
     dims: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
     batch_size: int | None = None,
-    calibration: Any = None,
     progress: Callable[[str], None] | None = None,
     **options: Any,
 ) -> Program:
     """The `options` go to the passes that have them. IR that names its target keeps it, unless another is asked for."""
-    lower = configured(LOWER, options)
+    int8 = Int8Options.take(options)
+    lower = configured((*QUANTIZE, *LOWER), options)
     if progress is not None:
         progress("import")
     module = read_model(source, shapes=shapes, dims=dims, outputs=outputs, batch_size=batch_size)
     if not has_target(module) or target.name != "host":
         set_target(module, target)
     run_passes(module, configured(SIMPLIFY, {}), progress)
+    quantize_module(module, int8, build_for_host, progress)
     run_passes(module, lower, progress)
     return emit(module)
+
+
+def build_for_host(module: ModuleOp) -> Model:
+    """Native code for this machine, whatever the module's own target. The module is not changed."""
+    host, module = load_target("host"), module.clone()
+    set_target(module, host)
+    with tempfile.TemporaryDirectory(prefix="afe-") as temporary:
+        folder = Path(temporary, "package")
+        build_package(compile_program(module, host), folder, find_toolchain(host.cpu.isa, None))
+        return Model(read_package(folder))

@@ -83,10 +83,7 @@ class Damage:
 
 def copy_of(module: ModuleOp) -> tuple[ModuleOp, dict[SSAValue, SSAValue]]:
     twins: dict[SSAValue, SSAValue] = {}
-    copy = module.clone(twins)
-    for original, twin in zip(module.walk(), copy.walk(), strict=True):
-        twin.location = original.location
-    return copy, twins
+    return module.clone(twins), twins
 
 
 def float_outputs(module: ModuleOp) -> list[int]:

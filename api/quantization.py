@@ -60,14 +60,14 @@ def quantize_module(
     module: ModuleOp,
     options: Int8Options,
     build: Build | None = None,
-    progress: Callable[[str], None] = lambda activity: None,
+    progress: Callable[[str], None] | None = None,
     *,
     measure: bool = False,
 ) -> Damage | None:
     """Brings a simplified model to QDQ form, if there is calibration data. With `measure`, tells what that cost."""
     if options.calibration is None:
         return None
-    block = body(module)
+    block, progress = body(module), progress or (lambda activity: None)
     if not layers(block):
         add_notice(module, "the calibration data is not used: there is no float32 convolution or matmul to quantize")
         return None

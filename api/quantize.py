@@ -10,10 +10,9 @@ from onnx import ModelProto
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.module import notices
-from ..dialects.text import make_context
 from ..errors import InputError, ModelError
-from ..frontends.onnx.importer import import_onnx
-from ..passes.pipeline import SIMPLIFY
+from ..passes.pipeline import SIMPLIFY, configured
+from .compiler import build_for_host, read_model, run_passes
 from .damage import Damage
 from .export import export_onnx
 from .quantization import Int8Options, quantize_module
@@ -61,9 +60,8 @@ def quantize(
     """Quantize as `afe.compile` does, and measure what each layer loses. docs/int8.md lists the options."""
     settings = Int8Options(calibration, **{name: value for name, value in options.items() if value is not None})
     progress("import")
-    module = import_onnx(model, shapes=shapes, dims=dims, batch_size=batch_size, outputs=outputs)
-    for kind in SIMPLIFY:
-        kind().apply(make_context(), module)
-    if (damage := quantize_module(module, settings, None, progress, measure=True)) is None:
+    module = read_model(model, shapes=shapes, dims=dims, batch_size=batch_size, outputs=outputs)
+    run_passes(module, configured(SIMPLIFY, {}), progress)
+    if (damage := quantize_module(module, settings, build_for_host, progress, measure=True)) is None:
         raise ModelError("there is no float32 convolution or matmul to quantize. Compile the model as it is")
     return Quantized(damage, tuple(notices(module)), module)

@@ -12,16 +12,24 @@ from .channels_last import ChannelsLastPass
 from .decompose import DecomposePass
 from .fold import FoldPass
 from .fuse import FusePass
+from .integerize import IntegerizePass
 from .lower_to_loops import LowerToLoopsPass
 from .map_loops import MapLoopsPass
 from .pack_weights import PackWeightsPass
 from .partition import PartitionPass
 from .plan_memory import PlanMemoryPass
+from .quantize import QuantizePass
 from .split_padding import SplitPaddingPass
 
 SIMPLIFY: tuple[type[ModulePass], ...] = (
     FoldPass,
     ChannelsLastPass,
+)
+
+# Calibration comes here, and marks what `quantize` is to round.
+QUANTIZE: tuple[type[ModulePass], ...] = (
+    QuantizePass,
+    IntegerizePass,
 )
 
 LOWER: tuple[type[ModulePass], ...] = (
@@ -37,7 +45,7 @@ LOWER: tuple[type[ModulePass], ...] = (
     PlanMemoryPass,
 )
 
-PASSES = {kind.name: kind for kind in (*SIMPLIFY, *LOWER)}
+PASSES = {kind.name: kind for kind in (*SIMPLIFY, *QUANTIZE, *LOWER)}
 
 
 def configured(kinds: Sequence[type[ModulePass]], options: Mapping[str, Any]) -> list[ModulePass]:

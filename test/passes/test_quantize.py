@@ -98,7 +98,9 @@ def test_keeping_an_activation_in_float_leaves_its_layers_in_integers():
 @pytest.mark.parametrize("case", ["ptq_dead_channel", "ptq_boxes_and_scores"])
 def test_every_channel_survives_the_known_traps(case):
     folder = shared_path("cases", case)
-    x, y = (onnx.numpy_helper.to_array(onnx.load_tensor(folder / f"test_data_set_0/{n}_0.pb")) for n in ("input", "output"))
+    x, y = (
+        onnx.numpy_helper.to_array(onnx.load_tensor(folder / f"test_data_set_0/{n}_0.pb")) for n in ("input", "output")
+    )
     module = integer_module(folder / "model.onnx", [{"x": x}])
     assert not float_layers(module)
     (found,) = interpret(module, [x])
