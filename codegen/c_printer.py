@@ -74,7 +74,9 @@ class CPrinter:
             return f"(int64_t)((uint64_t)({inner}) {'/' if isinstance(atom, Quotient) else '%'} {atom.by})"
 
         def text(index: Index) -> str:
-            return join_terms([(atom_text(atom), factor) for atom, factor in index.terms], index.constant)
+            terms = [(atom_text(atom), factor) for atom, factor in index.terms]
+            known = sum(int(term) * factor for term, factor in terms if term.isdecimal())
+            return join_terms([(term, factor) for term, factor in terms if not term.isdecimal()], index.constant + known)
 
         return text(op.at.data)
 
@@ -109,10 +111,17 @@ def _(op: ReturnOp, c: CPrinter) -> None:
 
 @print_op.register
 def _(op: loop.ForOp, c: CPrinter) -> None:
+    (counter,), count = op.body.block.args, op.count.data
+    if op.unroll is not None and op.unroll.data >= count:
+        # gcc unrolls nested loops too late to keep the arrays that they index in registers.
+        for number in range(count):
+            c.inline(counter, str(number))
+            c.block(op.body.block)
+        return
     if op.unroll is not None:
         c.line(f"#pragma GCC unroll {op.unroll.data}")
-    counter = c.fresh(op.body.block.args[0])
-    c.nested(f"for (int64_t {counter} = 0; {counter} < {op.count.data}; {counter}++) {{", op.body.block)
+    name = c.fresh(counter)
+    c.nested(f"for (int64_t {name} = 0; {name} < {count}; {name}++) {{", op.body.block)
 
 
 @print_op.register

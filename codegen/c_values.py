@@ -188,11 +188,13 @@ class Values:
         if type.dtype.kind == "b" and type.width > 1:
             lanes = CType(BYTE, type.width)
             return f"-{self._cast(self.load(pointer, lanes, count, stride), lanes, CType(INT32, type.width))}"
+        if count == type.width and stride == 1:
+            return self._in_memory(pointer, type)
         name, element = self.name(type), scalar_name(type.dtype)
         if stride != 1:
             lanes = ", ".join(f"((const {element} *)a)[{lane * stride}]" for lane in range(count))
             body = f"return ({name}){{{lanes}}};"
-        elif count < type.width and (masked := self._masked(type, count, "load")):
+        elif masked := self._masked(type, count, "load"):
             body = f"{name} r; {masked} return r;"
         else:
             body = f"{name} r = {{0}}; __builtin_memcpy(&r, a, {count * type.held_as.itemsize}); return r;"
@@ -202,13 +204,19 @@ class Values:
         if type.dtype.kind == "b" and type.width > 1:
             lanes = CType(BYTE, type.width)
             return self.store(pointer, self._cast(value, type, lanes), lanes, count, stride)
+        if count == type.width and stride == 1:
+            return f"{self._in_memory(pointer, type)} = {value}"
         if stride != 1:
             body = " ".join(f"(({scalar_name(type.dtype)} *)a)[{lane * stride}] = b[{lane}];" for lane in range(count))
         else:
-            masked = self._masked(type, count, "store") if count < type.width else None
-            body = masked or f"__builtin_memcpy(a, &b, {count * type.held_as.itemsize});"
+            body = self._masked(type, count, "store") or f"__builtin_memcpy(a, &b, {count * type.held_as.itemsize});"
         name = self._helper(_access_name("store", type, count, stride), None, ["void *", type], body)
         return f"{name}({pointer}, {value})"
+
+    def _in_memory(self, pointer: str, type: CType) -> str:
+        name = f"{type.tag}_u"
+        self.definitions.setdefault(name, f"typedef {self.name(type)} {name} __attribute__((aligned(1), may_alias));")
+        return f"*({name} *){pointer}"
 
     def _masked(self, type: CType, count: int, direction: str) -> str | None:
         size = count * type.held_as.itemsize

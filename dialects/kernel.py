@@ -54,11 +54,14 @@ class KernelOp(IRDLOperation, Executable, ABC):
     def space(self) -> Space:
         """Its reads name SSA values: `inputs`, and the results of `producers`."""
         block, (root,) = self.body.block, yielded(self.body)
+        origins: dict[Formula, object] = {}
 
         @cache
         def element(value: SSAValue, at: tuple[Index, ...]) -> Formula:
             if isinstance(op := value.owner, Computation) and op.parent is block:
-                return op.element(at, *(partial(reader, operand) for operand in op.inputs))
+                formula = op.element(at, *(partial(reader, operand) for operand in op.inputs))
+                origins.setdefault(formula, op.location)
+                return formula
             if (number := splat_value(value)) is not None:
                 return Literal(dtype_of(value), number)
             return Read(dtype_of(value), value, at)
@@ -70,7 +73,7 @@ class KernelOp(IRDLOperation, Executable, ABC):
         anchors = (op for op in block.ops if isinstance(op, ReducingOp) and op.shape == shape)
         names = next((op.dimensions() for op in anchors), [f"d{axis}" for axis in range(len(shape))])
         parallel = dict(zip(names, shape, strict=True))
-        return Space(parallel, reader(root, [Index.variable(name, size) for name, size in parallel.items()]))
+        return Space(parallel, reader(root, [Index.variable(name, size) for name, size in parallel.items()]), origins)
 
     def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
         return machine.run(self.body)

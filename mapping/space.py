@@ -6,8 +6,8 @@ maps. Mapping, fusion and lowering know nothing else about an operation.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -140,6 +140,8 @@ class Space:
     """The result's axes."""
     body: Formula
     """Holds at most one `Reduce`; what surrounds it is the epilogue."""
+    origins: Mapping[Formula, object] = field(default_factory=dict[Formula, object])
+    """Where parts of the formula came from."""
 
     @cached_property
     def reduction(self) -> Reduce | None:

@@ -70,6 +70,14 @@ class LoopBuilder:
         yield
         self.block, self._known = outer
 
+    @contextmanager
+    def located(self, location: object) -> Generator[None]:
+        """Gives new ops this location, if it is one."""
+        outer = self.location
+        self.location = location if isinstance(location, LocationAttr) else outer
+        yield
+        self.location = outer
+
     def variable(self, value: SSAValue, size: int, name: str = "i") -> Index:
         """An SSA index that is known to lie below `size`."""
         value.name_hint = name

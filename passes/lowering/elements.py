@@ -52,8 +52,14 @@ class Elements:
     """Evaluates formulas over `dimensions`, which give a space's dimensions in terms of a nest's axes."""
 
     def __init__(
-        self, build: LoopBuilder, isa: InstructionSet, sources: dict[Hashable, Source], dimensions: Mapping[str, Index]
+        self,
+        build: LoopBuilder,
+        isa: InstructionSet,
+        sources: dict[Hashable, Source],
+        dimensions: Mapping[str, Index],
+        origins: Mapping[Formula, object],
     ):
+        self.origins = origins
         self.build = build
         self.isa = isa
         self.sources = sources
@@ -71,7 +77,8 @@ class Elements:
         """A scalar if it is the same in all lanes."""
         if formula in point.given:
             return point.given[formula]
-        return self.build.once((formula, point), lambda: self._compute(formula, point))
+        with self.build.located(self.origins.get(formula)):
+            return self.build.once((formula, point), lambda: self._compute(formula, point))
 
     def store(self, target: Source, indices: tuple[Index, ...], value: SSAValue, point: Point) -> None:
         offset = self.offset(target, indices)

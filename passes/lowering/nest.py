@@ -97,7 +97,7 @@ class Nest:
             shape = [sizes[name] for name in axis]
             for name, digit in zip(axis, unravel(Index.variable("*".join(axis), prod(shape)), shape), strict=True):
                 dimensions[name] += digit
-        self.elements = Elements(build, isa, dict(sources), dimensions)
+        self.elements = Elements(build, isa, dict(sources), dimensions, space.origins)
 
     @property
     def blocks(self) -> int:
@@ -179,9 +179,8 @@ class Nest:
             shape = [span.extent for span in region]
             layout = _tile_layout(shape, dtype.itemsize)
             part = Source(self.build.buffer(shape, dtype, layout), layout, tuple(span.start for span in region))
-            self.build.location, outer = producer.location, self.build.location
-            Nest(self.build, self.isa, producer, self.elements.sources, part, region).lower()
-            self.build.location = outer
+            with self.build.located(producer.location):
+                Nest(self.build, self.isa, producer, self.elements.sources, part, region).lower()
             self.elements.sources[producer.result] = part
 
     def _finish(self, depths: Sequence[int], tile: Tile) -> None:
@@ -200,7 +199,8 @@ class Nest:
         else:
             start = self.build.literal(identity(reduction.function, reduction.dtype), reduction.dtype)
             sums = self._sums(reduction, depths, tile, lambda _: start)
-            self._reduce(reduction, depths, tile, sums)
+            with self.build.located(self.space.origins.get(reduction)):
+                self._reduce(reduction, depths, tile, sums)
 
             def finish(inner: Tile) -> None:
                 store(replace(inner.point(), given={reduction: self._total(reduction, self._load(sums, inner))}))
