@@ -23,6 +23,7 @@ from ..dialects.interfaces import free_values
 from ..dialects.module import REFERENCE, find_function, main_function, make_function, target_of
 from ..dialects.numbers import WordAttr
 from ..errors import ModelError
+from .lowering import control as control  # registers its lowerings
 from .lowering.buffers import Bufferizer
 from .rewriting import stages
 

@@ -1,0 +1,183 @@
+"""Kernels for the ops that visit an axis in order. Their operands and results are dense."""
+
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, contextmanager
+from math import prod
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from ...dialects.attributes import layout_of
+from ...dialects.functions import apply
+from ...dialects.graph import ArgsortOp, CumulateOp, OrderedOp, ScatterOp
+from ...dialects.graph.primitive import broadcast_indices
+from ...dialects.tensors import dtype_of, shape_of, size_of
+from ...mapping.index import Index
+from ...mapping.space import Apply, DType, Formula
+from .builder import SCALAR, LoopBuilder
+from .elements import Elements, Point
+from .kernels import KernelFunction, lower_op
+from .runs import copy, vectors
+
+INT64 = np.dtype(np.int64)
+BLOCK_ELEMENTS = 1 << 14
+"""Less work than this is not worth a thread."""
+
+
+def _computed(function: KernelFunction, formula: Callable[..., Formula], *values: SSAValue) -> SSAValue:
+    """By way of a formula, which knows how to do without what the processor lacks."""
+    given = {Formula(dtype_of(value)): value for value in values}
+    elements = Elements(function.build, function.target.cpu.isa, {}, {})
+    return elements.value(formula(*given), Point({}, given=given))
+
+
+def _combined(function: KernelFunction, by: str, first: SSAValue, second: SSAValue) -> SSAValue:
+    def formula(a: Formula, b: Formula) -> Formula:
+        return apply(by, a, b)
+
+    return _computed(function, formula, first, second)
+
+
+def _sizes(op: OrderedOp) -> tuple[int, int, int]:
+    """The elements before, along and after the axis."""
+    shape, axis = shape_of(op.inputs[0]), op.axis.data
+    return prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
+
+
+def _blocks(op: OrderedOp) -> int:
+    outer, most = _sizes(op)[0], min(size_of(op.inputs[0]) // BLOCK_ELEMENTS, 64)
+    return max((count for count in range(1, most + 1) if outer % count == 0), default=1)
+
+
+@contextmanager
+def _outer_loop(op: OrderedOp, function: KernelFunction) -> Generator[Index]:
+    """Over this block's share of the axes before the op's own."""
+    share = _sizes(op)[0] // _blocks(op)
+    block = function.build.variable(function.block, _blocks(op), "block")
+    with function.build.loop(share, "line") as line:
+        yield block * share + line
+
+
+@lower_op.register
+def _(op: CumulateOp, function: KernelFunction) -> int:
+    build, source, (target,) = function.build, function.inputs[op.inputs[0]], function.outputs
+    (_, length, inner), isa, dtype = _sizes(op), function.target.cpu.isa, dtype_of(target)
+    if not size_of(target):
+        return 1
+    with _outer_loop(op, function) as line:
+        for at, lanes in vectors(build, isa, dtype, inner):
+            at += line * length * inner
+            build.store(target, at, build.load(source, at, lanes), lanes)
+        if length > 1:
+            with build.loop(length - 1) as step:
+                for at, lanes in vectors(build, isa, dtype, inner):
+                    at += (line * length + step) * inner
+                    operands = build.load(target, at, lanes), build.load(source, at + inner, lanes)
+                    build.store(target, at + inner, _combined(function, op.by.data, *operands), lanes)
+    return _blocks(op)
+
+
+@lower_op.register
+def _(op: ScatterOp, function: KernelFunction) -> int:
+    build, isa, (target,), axis = function.build, function.target.cpu.isa, function.outputs, op.axis.data
+    data, indices, updates = (function.inputs[value] for value in op.inputs)
+    copy(build, isa, data, target)
+    if not size_of(updates):
+        return 1
+    *outer, last = shape_of(updates)
+    moves_rows = axis < len(outer) and shape_of(indices)[-1] == 1
+    with ExitStack() as loops:
+        at = [loops.enter_context(build.loop(size)) for size in (*outer, 1 if moves_rows else last)]
+        position = build.load(indices, layout_of(indices).offset(broadcast_indices(at, shape_of(indices))))
+        place = [*at[:axis], build.lookup(position, op.shape[axis]), *at[axis + 1 :]]
+        source, goal = layout_of(updates).offset(at), layout_of(target).offset(place)
+        for offset, lanes in vectors(build, isa, dtype_of(target), last) if moves_rows else [(Index(), SCALAR)]:
+            value = build.load(updates, source + offset, lanes)
+            if op.by.data != "set":
+                value = _combined(function, op.by.data, build.load(target, goal + offset, lanes), value)
+            build.store(target, goal + offset, value, lanes)
+    return 1
+
+
+def _key(x: Formula) -> Formula:
+    """An integer that sorts as `x` does. Both zeros are equal, and NaN is largest."""
+    if x.dtype.kind != "f":
+        return x
+    x = x.cast(np.promote_types(x.dtype, np.float32))
+    integer = np.dtype(f"i{x.dtype.itemsize}")
+    size = Apply(integer, "bitcast", (apply("abs", x),))
+    key = apply("select", apply("less", x, 0), apply("neg", size), size)
+    return apply("select", apply("not_equal", x, x), np.iinfo(integer).max, key)
+
+
+Entry = tuple[SSAValue, SSAValue]
+"""A key, and the position that breaks its ties."""
+
+
+class _Heap:
+    """The `count` smallest entries so far, with the largest at the root, which is node 1.
+
+    The tree is always full: entries above all real ones stand for free places, and entries below all for no place.
+    """
+
+    def __init__(self, build: LoopBuilder, count: int, dtype: DType):
+        self.build, self.count, self.depth, self.dtype = build, count, count.bit_length(), dtype
+        self.keys = build.buffer([1 << self.depth], dtype, name="keys")
+        self.positions = build.buffer([1 << self.depth], INT64, name="positions")
+        self.node = build.buffer([1], INT64, name="node")
+
+    def extreme(self, is_high: bool) -> Entry:
+        key, position = (np.iinfo(dtype).max if is_high else np.iinfo(dtype).min for dtype in (self.dtype, INT64))
+        return self.build.literal(key, self.dtype), self.build.literal(position, INT64)
+
+    def clear(self) -> None:
+        for first, end, is_high in ((1, self.count + 1, True), (self.count + 1, 1 << self.depth, False)):
+            if first < end:
+                with self.build.loop(end - first) as node:
+                    self._store(node + first, self.extreme(is_high))
+
+    def load(self, node: Index) -> Entry:
+        return self.build.load(self.keys, node), self.build.load(self.positions, node)
+
+    def _store(self, node: Index, entry: Entry) -> None:
+        self.build.store(self.keys, node, entry[0])
+        self.build.store(self.positions, node, entry[1])
+
+    def is_below(self, first: Entry, second: Entry) -> SSAValue:
+        apply = self.build.apply
+        wins_tie = apply("and", apply("equal", first[0], second[0]), apply("less", first[1], second[1]))
+        return apply("or", apply("less", first[0], second[0]), wins_tie)
+
+    def replace_root(self, entry: Entry) -> None:
+        build, nodes = self.build, 1 << self.depth
+        build.store(self.node, Index(), build.literal(1, INT64))
+        if self.depth > 1:
+            with build.loop(self.depth - 1, "level"):
+                node = build.lookup(build.load(self.node, Index()), nodes // 2)
+                side = build.apply("cast", self.is_below(self.load(node * 2), self.load(node * 2 + 1)), dtype=INT64)
+                number = build.apply("add", build.integer(node * 2, INT64), side)
+                child = self.load(build.lookup(number, nodes))
+                with build.when(self.is_below(entry, child)):
+                    self._store(node, child)
+                    build.store(self.node, Index(), number)
+        self._store(build.lookup(build.load(self.node, Index()), nodes), entry)
+
+
+@lower_op.register
+def _(op: ArgsortOp, function: KernelFunction) -> int:
+    build, source, (target,) = function.build, function.inputs[op.inputs[0]], function.outputs
+    (_, length, inner), count, root = _sizes(op), op.shape[op.axis.data], Index.of(1)
+    if not size_of(target):
+        return 1
+    heap = _Heap(build, count, _key(Formula(dtype_of(source))).dtype)
+    with _outer_loop(op, function) as line, build.loop(inner, "column") as column:
+        heap.clear()
+        with build.loop(length) as position:
+            key = _computed(function, _key, build.load(source, (line * length + position) * inner + column))
+            entry = build.apply("not", key) if op.first.data == "largest" else key, build.integer(position, INT64)
+            with build.when(heap.is_below(entry, heap.load(root))):
+                heap.replace_root(entry)
+        with build.loop(count) as taken:
+            build.store(target, (line * count + count - 1 - taken) * inner + column, heap.load(root)[1])
+            heap.replace_root(heap.extreme(is_high=False))
+    return _blocks(op)
