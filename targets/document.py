@@ -11,7 +11,7 @@ import yaml
 
 from ..errors import TargetError
 
-MAX_BYTES = 4_000_000
+MAX_BYTES = 1_000_000
 MAX_VALUES = 500_000
 """With every alias expanded."""
 MAX_DEPTH = 32
@@ -21,9 +21,13 @@ Location = Sequence[str | int]
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e9 as a number, as YAML 1.2 does."""
+    """Reads 1e9 as a number, and 064 as 64 and not as octal, as YAML 1.2 does."""
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
 
 
+cast(Any, _Loader).add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 cast(Any, _Loader).add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
 )

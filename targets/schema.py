@@ -72,7 +72,7 @@ class ArraySection(Section):
 
 
 class CpuSection(Section):
-    isa: str = Field("host", json_schema_extra={"enum": ["host", *INSTRUCTION_SETS]})
+    isa: str = Field(default="host", json_schema_extra={"enum": ["host", *INSTRUCTION_SETS]})
     l1_bytes: Count | None = None
     """The first-level data cache of one core."""
     l2_bytes: Count | None = None

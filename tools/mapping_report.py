@@ -37,15 +37,16 @@ def comparison_table(results: Sequence[ModelMapping]) -> str:
     return f"{columns(rows, right=range(1, 5))}\n{_footer(results)}"
 
 
-def loop_nest(mapped: MappedLayer) -> str:
+def loop_nest(mapped: MappedLayer, memories: Sequence[str]) -> str:
     """The loops from the outside in, with each buffer just above the loops that it serves."""
     layer, cost, schedule = mapped.layer, mapped.cost, mapped.schedule()
     buffers = {(x.operand, x.memory): x for x in cost.buffers}
+    ranks = {memory: rank for rank, memory in enumerate(memories)}
     axes = [axis for axis, loops in mapped.spatial.items() for _ in loops]
     lines = [f"{layer.name}: {describe(layer.loops)}"]
     for depth, (loop, span) in enumerate(zip(schedule.loops, schedule.spans(layer.sizes), strict=True), 1):
         indent = "  " * depth
-        for operand, memory in reversed(loop.holds):
+        for operand, memory in sorted(loop.holds, key=lambda held: -ranks.get(held[1], -1)):
             buffer = buffers[operand, memory]
             twice = ", double-buffered" if buffer.double_buffered else ""
             lines.append(f"{indent}# {operand} in {memory}: {-(-buffer.bits // 8):,} bytes{twice}")

@@ -17,7 +17,8 @@ def allocate(tables: Tables, order: Array, even: bool = False) -> Batch:
     that share a memory also share its boundary.
     """
     model, grid = tables.model, tables.grid
-    points, columns = grid.walk(order), np.arange(order.shape[1])
+    points = grid.walk(order)
+    columns: Array = np.arange(int(order.shape[1]))
     positions = np.arange(len(points))[:, None]
     cuts = [np.full((len(chain), len(columns)), len(order)) for chain in model.chains]
     finished = ~look_up(tables.links[0][0].partial, points[0])
@@ -46,7 +47,8 @@ def allocate(tables: Tables, order: Array, even: bool = False) -> Batch:
             allowed = allowed & _aligned(positions, starts)
         # Of equal scores the last wins, which is the fullest.
         scores = np.where(allowed, score, np.inf).reshape(-1, len(columns))
-        chosen = np.unravel_index(len(scores) - 1 - scores[::-1].argmin(axis=0), allowed.shape[:-1])
+        best: Array = len(scores) - 1 - scores[::-1].argmin(axis=0)
+        chosen = np.unravel_index(best, (len(points),) * len(tenants))
         found = allowed.reshape(scores.shape).any(axis=0)
         for (index, level), cut, start in zip(tenants, chosen, starts, strict=True):
             cut = np.where(found, cut, start)

@@ -177,11 +177,12 @@ class ExecutableModel(CostModel):
             tile = tiles[level - 1] if level else ones
             if index:
                 link = Link(count, ones < 0, tile * operand.bits)
-                ends: list[tuple[int, Direction]] = [(level, "tl"), (level - 1, "fh")]
-                flows = (
-                    (operand, level, chain[at], way, sides[at], operand.bits, count) for at, way in ends if at >= 0
-                )
-                link.moves.append([flow for arguments in flows for flow in self._flow(link, *arguments)])
+                fetch = self._flow(link, operand, level, chain[level], "tl", sides[level], operand.bits, count)
+                if level:
+                    fetch += self._flow(
+                        link, operand, level, chain[level - 1], "fh", sides[level - 1], operand.bits, count
+                    )
+                link.moves.append(fetch)
             else:
                 link = self._output_link(level, sides, tile, count, grid)
             if level:
@@ -251,7 +252,8 @@ class ExecutableModel(CostModel):
         share: Array | int = 1,
     ) -> list[Flow]:
         """The flow that makes `share` of a side's transfers. If it has no port there is none, and a refusal."""
-        choices = _BORROWED_PORTS[direction] if operand in self.layer.extras else ((operand.role, direction),)
+        own: tuple[Role, Direction] = operand.role, direction
+        choices = _BORROWED_PORTS[direction] if operand in self.layer.extras else (own,)
         port = next(filter(None, (memory.port(*choice) for choice in choices)), None)
         if port is None:
             link.refusals.append((count > 0, no_port(operand, memory, direction)))

@@ -153,7 +153,7 @@ class PathFinder:
             below = np.ravel(numbers[tuple(slice(end + 1) for end in grid.coordinates(point))])
             ways = (before[layer.sources[state]] + prices[layer.edges[state]])[:, below]
             way, place = divmod(int(ways.argmin()), len(below))
-            edge, state, point = edges[layer.edges[state, way]], layer.sources[state, way], int(below[place])
+            edge, state, point = edges[int(layer.edges[state, way])], int(layer.sources[state, way]), int(below[place])
             entries[edge.operand, edge.link] = point + grid.size * edge.finished_below
         return total, entries
 

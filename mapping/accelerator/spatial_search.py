@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from itertools import combinations, product
+from itertools import combinations, product, zip_longest
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from .objective import Objective
 
 BEAM = 48
 LOOPS_TO_AN_AXIS = 3
-PROPOSALS = 8
-PLAIN_PROPOSALS = 2
+PROPOSALS = 6
+PLAIN_PROPOSALS = 4
 """With one loop to an axis. They come first, so that they win ties."""
 
 _WEIGHTS: dict[Objective, tuple[float, float]] = {"latency": (1, 0.05), "energy": (0.02, 1), "edp": (1, 1)}
@@ -39,7 +39,7 @@ def propose(
         for number, (axis, units) in enumerate(model.accelerator.axes):
             if axis not in fixed:
                 rows = _options(model.layer.sizes, hints.get(axis, loops), units, most)
-                options[number] = rows[_estimate(model, _extend(model, base, number, rows), objective) < np.inf]
+                options[number] = rows[_estimate(model, _extend(model, base, number, rows), objective)[0] < np.inf]
         beam = base
         for number in sorted(options, key=lambda number: len(options[number])):  # the most constrained axis first
             candidates = _extend(model, beam, number, options[number])
@@ -85,55 +85,89 @@ def _extend(model: CostModel, beam: Array, axis: int, options: Array) -> Array:
 
 
 def _best_distinct(candidates: Array, scores: Array) -> Array:
-    """Candidates of one score are nearly always mirror images, so only the one with the fewest loops is kept."""
-    order = np.lexsort(((candidates > 1).sum(axis=(1, 2)), scores.round(9)))
-    kept = order[np.unique(scores.round(9)[order], return_index=True)[1][:BEAM]]
-    return candidates[kept[scores[kept] < np.inf]]
+    """The best by each row of scores, in turn. Of mirror images, which tie, the one with the fewest loops stays."""
+    rankings: list[list[int]] = []
+    for row in scores.round(9):
+        order = np.lexsort(((candidates > 1).sum(axis=(1, 2)), row))
+        kept = order[np.unique(row[order], return_index=True)[1][:BEAM]]
+        rankings.append(kept[row[kept] < np.inf].tolist())
+    return candidates[list(dict.fromkeys(x for rank in zip_longest(*rankings) for x in rank if x is not None))[:BEAM]]
+
+
+class _Feed(NamedTuple):
+    """An operand's traffic through one port at the array's edge, for each candidate."""
+
+    operand: int
+    port: PortKey
+    cycles: Array
+    """Of one transfer, as is the energy."""
+    energy: Array
+    slots: Array
+    """The tiles that the memory below can hold; 0 for the array itself."""
+    reads_back: bool
 
 
 def _estimate(model: CostModel, candidates: Array, objective: Objective) -> Array:
-    """A score for each candidate, from its steps and the traffic at the array's edge. Infinite if it cannot fit."""
-    layer, axes = model.layer, [axis for axis, _ in model.accelerator.axes]
-    factors = np.ascontiguousarray(candidates.transpose(1, 2, 0))
-    ones = np.ones(factors.shape[1:])
-    unrolled = factors.prod(axis=0)
-    trips = dict(zip(layer.sizes, np.ceil(np.array(list(layer.sizes.values()))[:, None] / unrolled), strict=True))
-    steps = prod(trips.values(), start=ones[0])
-    load = defaultdict[Memory, Any](int)
-    # For each operand: what it costs if it is the one that stays in place, and if it is not.
-    time = [defaultdict[PortKey, Any](int) for _ in layer.operands]
-    energy: list[Any] = [layer.macs * model.accelerator.mac_energy] * len(layer.operands)
+    """Two scores for each candidate, from its steps and the traffic at the array's edge. Infinite if it cannot fit.
+
+    One operand stays in place while the innermost loops run. The first score hopes that registers let the others be
+    reused as well. The second grants that only to those whose registers hold all that passes in the meantime.
+    """
+    layer, factors = model.layer, np.ascontiguousarray(candidates.transpose(1, 2, 0))
+    sizes = np.array(list(layer.sizes.values()))[:, None]
+    trips, ones = dict(zip(layer.sizes, np.ceil(sizes / factors.prod(axis=0)), strict=True)), np.ones(len(candidates))
+    steps = prod(trips.values(), start=ones)
+    reuse = [prod((trips[loop] for loop in layer.irrelevant(operand)), start=ones) for operand in layer.operands]
+    (feeds, fits), (time_weight, energy_weight) = _feeds(model, factors), _WEIGHTS[objective]
+    # With no memory between the accumulators and the output's home, sums must stay until they are finished.
+    sums_stay = isinstance(model, ExecutableModel) and len(model.chains[0]) == 2
+    scores = np.full((2, len(candidates)), np.inf)
+    for (row, hopeful), still in product(enumerate((True, False)), range(1 if sums_stay else len(reuse))):
+        busy, energy = defaultdict[PortKey, Any](int), _least_energy(model)
+        for feed in feeds:
+            most = reuse[feed.operand]
+            if feed.operand == still:
+                held = most if still else np.where(feed.slots > 0, most, 1)
+            else:
+                held = np.clip(feed.slots // 2, 1, most) if hopeful else np.where(feed.slots >= reuse[still], most, 1)
+            count = steps / held - (steps / most if feed.reads_back else 0)
+            busy[feed.port] += count * feed.cycles
+            energy = energy + count * feed.energy
+        time = reduce(np.maximum, busy.values(), steps)
+        scores[row] = np.minimum(scores[row], time_weight * np.log(time) + energy_weight * np.log(energy + 1))
+    return np.where(fits, scores, np.inf)
+
+
+def _feeds(model: CostModel, factors: Array) -> tuple[list[_Feed], Array]:
+    """The traffic up to each operand's first memory that spans the array, and whether one step's data fits."""
+    layer, axes, ones = model.layer, [axis for axis, _ in model.accelerator.axes], np.ones(factors.shape[1:])
+    feeds, load, units = list[_Feed](), defaultdict[Memory, Any](int), factors.prod(axis=(0, 1))
     for index, (operand, chain) in enumerate(zip(layer.operands, model.chains, strict=True)):
-        bits = operand.bits if index else model.sum_bits
-        reuse = prod((trips[loop] for loop in layer.irrelevant(operand)), start=ones[0])
-        slots = ones[0]
+        bits, slots = operand.bits if index else model.sum_bits, 0 * ones[0]
+        ways: tuple[Direction, ...] = ("tl",) if index else ("fl", "tl")
         for level, memory in enumerate(chain):
             served = model.served(chain[: level + 1])
             lanes = prod((factors[axes.index(axis)] for axis in served), start=ones)
             tile = _footprint(operand, dict(zip(layer.sizes, lanes, strict=True))) * bits * ones[0]
-            load[memory] += tile if level < len(chain) - 1 else 0
-            ways: tuple[Direction, ...] = ("tl",) if index else ("fl", "tl")
-            for still, way in product(range(len(layer.operands)), ways):
+            load[memory] += tile * (level < len(chain) - 1)
+            for way in ways:
                 if port := memory.port(operand.role, way):
-                    held = reuse if still == index and (index or level) else np.minimum(reuse, slots)
-                    count = steps / held - (steps / reuse if index == 0 and way == "tl" else 0)
-                    time[still][memory.name, port.name] += count * np.ceil(tile / port.bandwidth_max)
-                    words = np.maximum(tile, port.bandwidth_min) / port.bandwidth_max
-                    energy[still] = energy[still] + count * words * memory.energy(way) * (unrolled / lanes).prod(axis=0)
+                    accesses = np.maximum(tile, port.bandwidth_min) / port.bandwidth_max * units / lanes.prod(axis=0)
+                    cycles, energy = np.ceil(tile / port.bandwidth_max), accesses * memory.energy(way)
+                    feeds.append(_Feed(index, (memory.name, port.name), cycles, energy, slots, way != ways[0]))
             if len(served) == len(axes):
                 break
-            slots = np.maximum(1, np.floor(memory.size / tile / 2))
-        top = chain[-1]
-        if port := top.port(operand.role, "tl" if index else "fl"):  # every element moves once at least
-            floor = prod(layer.shape(operand)) * operand.bits / port.bandwidth_max * top.read_energy
-            energy = [each + floor for each in energy]
-    time_weight, energy_weight = _WEIGHTS[objective]
-    scores = (
-        time_weight * np.log(reduce(np.maximum, ports.values(), steps)) + energy_weight * np.log(each + 1)
-        for ports, each in zip(time, energy, strict=True)
-    )
-    fits = np.all([bits * ones[0] <= model.room(memory) for memory, bits in load.items()], axis=0)
-    return np.where(fits, reduce(np.minimum, scores), np.inf)
+            slots = np.floor(memory.size / tile)
+    return feeds, np.all([bits <= model.room(memory) for memory, bits in load.items()], axis=0)
+
+
+def _least_energy(model: CostModel) -> float:
+    """What no spatial mapping can save: the arithmetic, and moving each element through its top memory once."""
+    energy = model.layer.macs * model.accelerator.mac_energy
+    for operand, chain in zip(model.layer.operands, model.chains, strict=True):
+        width = max(port.bandwidth_max for port in chain[-1].ports)
+        energy += prod(model.layer.shape(operand)) * operand.bits / width * chain[-1].read_energy
+    return energy
 
 
 def _footprint(operand: Operand, lanes: dict[str, Array]) -> Array | int:

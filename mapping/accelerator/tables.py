@@ -100,7 +100,7 @@ class Tables:
             operand.name: {memory.name: int(cut) for memory, cut in zip(chain, cuts[:, column], strict=True)}
             for operand, chain, cuts in zip(self.model.layer.operands, self.model.chains, batch.cuts, strict=True)
         }
-        return TemporalMapping(tuple(self.grid.factors[kind] for kind in batch.order[:, column]), boundaries)
+        return TemporalMapping(tuple(self.grid.factors[int(kind)] for kind in batch.order[:, column]), boundaries)
 
 
 @dataclass(frozen=True)

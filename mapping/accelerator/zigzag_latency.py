@@ -86,8 +86,10 @@ def _windows(placement: Placement, index: int, doubled: list[Array]) -> list[tup
     tables, layer = placement.tables, placement.tables.model.layer
     periods = look_up(tables.grid.volume, placement.entries[index])
     reused = placement.outermost_run(index, layer.irrelevant(layer.operands[index]))
-    allowed = [np.where(*row) for row in zip(doubled[:-1], periods[1:], periods[1:] / reused[:-1], strict=True)]
-    return list(zip(periods, [periods[0], *allowed], strict=True))
+    allowed: Array = periods.copy()
+    for level in range(1, len(periods)):
+        allowed[level] /= np.where(doubled[level - 1], 1, reused[level - 1])
+    return list(zip(periods, allowed, strict=True))
 
 
 def _stall(placement: Placement, flows: list[tuple[int, Flow]], windows: list[list[tuple[Array, Array]]]) -> Array:

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         check_plot(args.plot)
     options = Options(args.objective, args.cost_model, args.engine, args.lpf_limit, args.mapping_type)
-    shapes, dims = dict(args.shape or ()), dict(args.dim or ())
+    shapes, dims = args.shape and dict(args.shape), args.dim and dict(args.dim)
     with progress_bar() as progress:
         results = sweep(
             args.model,
@@ -102,7 +102,7 @@ def _nests(results: list[ModelMapping], pattern: str) -> str:
     if not chosen:
         raise InputError(f"--nest: no layer is named {printable(pattern)}; there are {some_names(names)}")
     return "\n".join(
-        f"\nOn {printable(result.target)}, {loop_nest(x)}"
+        f"\nOn {printable(result.target)}, {loop_nest(x, [memory.name for memory in result.accelerator.memories])}"
         for result in results
         for x in result.mapped
         if x.layer.name in chosen
