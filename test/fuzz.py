@@ -21,6 +21,7 @@ import onnx
 sys.path.append(str(Path(__file__).parents[1] / "bench"))  # as pytest does, for `support`
 
 from support.differential import TARGETS, case_of, check_case, shrink
+from support.nodes import value_info
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -g"
 SECONDS = 300
@@ -58,19 +59,24 @@ def failure(case, target):
         return f"{log.read()[:2500]}(exit status {process.exitcode})" if process.exitcode else None
 
 
+def outline(case):
+    """The graph, without the data of its larger constants."""
+    graph = case.model().graph
+    for tensor in graph.initializer:
+        if np.prod(tensor.dims) > 10:
+            tensor.ClearField("raw_data")
+    for output, value in zip(graph.output, case.outputs, strict=True):
+        output.CopyFrom(value_info(value.name, value.array))
+    return graph
+
+
 def report(seed, case, target, folder):
     case = shrink(case, lambda smaller: failure(smaller, target))
     folder.mkdir(parents=True, exist_ok=True)
     onnx.save(case.model(), folder / f"{seed}.onnx")
     np.savez(folder / f"{seed}.npz", **case.feeds())
     print(f"== seed {seed} fails on {target}; saved in {folder}")
-    for value in case.values():
-        node = value.node if value in case.computed() else None
-        origin = "input" if not value.is_constant else value.array.tolist() if value.array.size <= 10 else "constant"
-        if node is not None:
-            attributes = [f"{item.name}={onnx.helper.get_attribute_value(item)}" for item in node.attribute]
-            origin = f"{node.op_type}({', '.join([*node.input, *attributes])})"
-        print(f"  {value.name}: {value.dtype}{list(value.shape)} = {origin}{' -> output' * (value in case.outputs)}")
+    print(onnx.printer.to_text(outline(case)))
     print(failure(case, target), flush=True)
 
 

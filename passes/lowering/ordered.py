@@ -27,7 +27,7 @@ BLOCK_ELEMENTS = 1 << 14
 def _computed(function: KernelFunction, formula: Callable[..., Formula], *values: SSAValue) -> SSAValue:
     """By way of a formula, which knows how to do without what the processor lacks."""
     given = {Formula(dtype_of(value)): value for value in values}
-    elements = Elements(function.build, function.target.cpu.isa, {}, {})
+    elements = Elements(function.build, function.target.cpu.isa, {}, {}, {})
     return elements.value(formula(*given), Point({}, given=given))
 
 
