@@ -16,13 +16,15 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from ..errors import AfeError, ModelError
 from .apu import Apu
+from .ev import Ev
 from .graph import Graph
 from .locations import node_names
 from .loop import Loop
 from .numbers import Blob, BlobAttr
 from .tensors import Array, require
+from .tessellation import Tessellation
 
-DIALECTS = (Builtin, Func, Graph, Apu, Loop)
+DIALECTS = (Builtin, Func, Graph, Apu, Ev, Tessellation, Loop)
 
 
 def make_context() -> Context:

@@ -1,0 +1,128 @@
+"""The ev dialect: what runs on the DSP, which converts data on its way to and from the accelerator.
+
+Its kernels are compiled for the target's CPU, which stands in for the DSP.
+"""
+
+from typing import ClassVar
+
+import numpy as np
+from xdsl.dialects.builtin import TensorType
+from xdsl.ir import Attribute, Dialect, SSAValue
+from xdsl.irdl import irdl_op_definition, prop_def
+
+from ..mapping.tessellation import HWC16, LANES, Tiling
+from ..targets.backend import Backend
+from .graph import GraphBuilder
+from .kernel import CompiledStageOp, KernelOp
+from .numbers import IntsAttr
+from .tensors import Array, dtype_of, require, shape_of, tensor_type
+from .tessellation import BoundaryOp, FromTilesOp, TilingOp, ToTilesOp
+
+
+@irdl_op_definition
+class EvKernelOp(KernelOp):
+    name = "ev.kernel"
+
+
+@irdl_op_definition
+class EvStageOp(CompiledStageOp):
+    name = "ev.stage"
+    BACKEND: ClassVar[Backend] = Backend.EV
+    KERNEL: ClassVar[type[KernelOp]] = EvKernelOp
+
+
+def _hwc16(op: TilingOp) -> Tiling:
+    require(not op.properties, f"{op.name} has no settings")
+    require(shape_of(op.plain) and shape_of(op.plain)[-1] % LANES == 0, "HWC16 needs a multiple of 16 channels")
+    return HWC16
+
+
+@irdl_op_definition
+class ToHwc16Op(ToTilesOp):
+    """The change of layout from [H][W][C] to [H][C/16][W][16], for a tensor that the MLA tessellates itself."""
+
+    name = "ev.to_hwc16"
+
+    def __init__(self, input: SSAValue):
+        super().__init__([input])
+
+    @property
+    def tiling(self) -> Tiling:
+        return _hwc16(self)
+
+
+@irdl_op_definition
+class FromHwc16Op(FromTilesOp):
+    """Undoes `ev.to_hwc16`."""
+
+    name = "ev.from_hwc16"
+
+    def __init__(self, input: SSAValue, type: Attribute):
+        super().__init__([input], type)
+
+    @property
+    def tiling(self) -> Tiling:
+        return _hwc16(self)
+
+
+def _neighbours(old: int, new: int) -> tuple[Array, Array, Array]:
+    """The two old pixels around the centre of each new one, and the weight of the second."""
+    centres = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
+    first = centres.astype(np.int32)
+    return first, np.minimum(first + 1, old - 1), (centres - first).astype(np.float32)
+
+
+@irdl_op_definition
+class PreprocessOp(BoundaryOp):
+    """From camera frames [n, height, width, c] to (pixel - mean) / std, resized bilinearly to the result's size.
+
+    Channel i of the result is channel `order[i]` of the frame. The mean and std have a value for each of the result's.
+
+    %x = ev.preprocess %frame, %mean, %std order [2, 1, 0] : tensor<1x224x224x3xf32>
+    """
+
+    name = "ev.preprocess"
+    order = prop_def(IntsAttr)
+
+    def __init__(self, frame: SSAValue, mean: SSAValue, std: SSAValue, size: tuple[int, int], order: list[int]):
+        super().__init__([frame, mean, std], tensor_type((1, *size, 1), np.float32), order=IntsAttr.of(order))
+
+    def infer(self) -> TensorType:
+        types = [*map(dtype_of, self.inputs)]
+        require(types == [np.uint8, np.float32, np.float32], "preprocess takes a ui8 frame, and an f32 mean and std")
+        (frame, mean, std), order = map(shape_of, self.inputs), self.order.data
+        require(len(frame) == len(self.shape) == 4 and 0 not in frame, "frames are [n, height, width, channels]")
+        require(all(0 <= channel < frame[3] for channel in order), f"the frame has channels 0 to {frame[3] - 1}")
+        require(mean == std == (len(order),), f"the mean and std must each have {len(order)} values")
+        return tensor_type((frame[0], *self.shape[1:3], len(order)), np.float32)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        frame, mean, std = arrays
+        x = frame[..., list(self.order.data)].astype(np.float32)
+        for axis in (1, 2):
+            first, second, weights = _neighbours(x.shape[axis], self.shape[axis])
+            low, high = x.take(first, axis), x.take(second, axis)
+            x = low + (high - low) * weights.reshape(-1, *[1] * (3 - axis))
+        return (x - mean) / std
+
+    def decompose(self, build: GraphBuilder) -> SSAValue:
+        frame, mean, std = self.inputs
+
+        def along(axis: int, values: Array) -> Array:
+            return values.reshape([-1 if other == axis else 1 for other in range(4)])
+
+        def take(x: SSAValue, axis: int, indices: Array) -> SSAValue:
+            is_all = np.array_equal(indices, np.arange(shape_of(x)[axis]))
+            return x if is_all else build.gather(x, build.constant(along(axis, indices), np.int32), axis)
+
+        x = frame
+        for axis in (1, 2):
+            if shape_of(x)[axis] != self.shape[axis]:
+                first, second, weights = _neighbours(shape_of(x)[axis], self.shape[axis])
+                low, high = (build.cast(take(x, axis, indices), np.float32) for indices in (first, second))
+                x = build.apply("add", low, build.apply("mul", build.apply("sub", high, low), along(axis, weights)))
+        x = build.cast(take(x, 3, np.array(self.order.data)), np.float32)
+        return build.apply("div", build.apply("sub", x, mean), std)
+
+
+Ev = Dialect("ev", [EvStageOp, EvKernelOp, ToHwc16Op, FromHwc16Op, PreprocessOp])

@@ -1,0 +1,90 @@
+"""What each back end of a target accepts, and what it costs to use. Costs are in the accelerator's cycles."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+Facts = Mapping[str, Sequence[int | str]]
+"""What limits can speak of, such as an op's strides, by the limit's name."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Every value of a fact must be among those listed or, if none is listed, in a range."""
+
+    fact: str
+    among: tuple[int | str, ...] | None = None
+    low: int | None = None
+    high: int | None = None
+    line: int = field(default=0, compare=False)
+
+    def allows(self, value: int | str) -> bool:
+        if self.among is not None:
+            return value in self.among
+        return (self.low is None or self.low <= int(value)) and (self.high is None or int(value) <= self.high)
+
+    def __str__(self) -> str:
+        if self.among is not None:
+            return " or ".join(map(str, self.among))
+        bounds = {"at least": self.low, "at most": self.high}
+        return " and ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    """Of a `graph` op, without the dialect."""
+    limits: tuple[Limit, ...] = ()
+    line: int = field(default=0, compare=False)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One back end."""
+
+    operators: tuple[Operator, ...] | None
+    """None accepts all that afe can compile for it."""
+    source: str = field(default="", compare=False)
+    """The name of the target file; empty for the default rules."""
+    line: int = field(default=0, compare=False)
+
+    def cite(self, line: int) -> str:
+        return f"{self.source}:{line}" if self.source else "the default rules"
+
+    def refusal(self, name: str, facts: Facts) -> str | None:
+        """The first rule that an op breaks, as the rest of a sentence that starts with the back end."""
+        if self.operators is None:
+            return None
+        operator = next((operator for operator in self.operators if operator.name == name), None)
+        if operator is None:
+            return f"has no {name} ({self.cite(self.line)})"
+        for limit in operator.limits:
+            for value in facts.get(limit.fact, ()):
+                if not limit.allows(value):
+                    return f"takes {name} with {limit.fact} {limit}, not {value} ({self.cite(limit.line)})"
+        return None
+
+
+def _operators(names: str, *limits: Limit) -> tuple[Operator, ...]:
+    return tuple(Operator(name, limits) for name in names.split())
+
+
+_BYTES = Limit("type", ("int8", "uint8"))
+_MOVES = "reshape transpose broadcast slice pad concat"
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The defaults are those of a target file that has no `backends`."""
+
+    mla: Unit = Unit(
+        _operators(f"conv matmul lookup cast {_MOVES}", _BYTES)
+        + _operators("pool reduce requantize mul add", Limit("type", ("int8", "uint8", "int16", "int32")))
+    )
+    ev: Unit = Unit(_operators(f"quantize dequantize requantize cast bitcast {_MOVES}"))
+    apu: Unit = Unit(None)
+    layout: str = "hwc"
+    """Of the tensors that enter and leave the MLA, unless the user chooses."""
+    launch_cycles: int = 1000
+    """To start an MLA stage and learn that it is done."""
+    ev_bytes_per_cycle: float = 16
+    apu_operations_per_cycle: float = 8

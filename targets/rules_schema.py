@@ -1,0 +1,124 @@
+"""The `backends` section of a target file."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from .document import Document
+from .rules import Limit, Operator, Rules, Unit
+from .validation import Amount, Count, Section
+
+ElementType = Literal[
+    "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"
+]
+Whole = Annotated[int, Field(strict=True)]
+Rate = Annotated[Amount, Field(gt=0)]
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _among(value: object) -> Any:
+    """A number, or a list of them, is short for `among`."""
+    return {"among": [value]} if isinstance(value, int) else {"among": value} if isinstance(value, list) else value
+
+
+def _empty(value: object) -> object:
+    return {} if value is None else value
+
+
+class RangeSection(Section):
+    min: Whole | None = None
+    max: Whole | None = None
+    among: Annotated[list[Whole], Field(min_length=1)] | None = None
+
+
+Numbers = Annotated[RangeSection, BeforeValidator(_among, json_schema_input_type=RangeSection | list[int] | int)]
+
+
+class OperatorSection(Section):
+    """Limits on an operator. One on something that the operator does not have is met."""
+
+    type: Annotated[list[ElementType], Field(min_length=1), BeforeValidator(_listed)] | None = None
+    """Of the operands that are not constants."""
+    by: Annotated[list[Literal["add", "mul", "max", "min"]], Field(min_length=1), BeforeValidator(_listed)] | None = (
+        None
+    )
+    """How a pool or a reduction combines elements."""
+    rank: Numbers | None = None
+    channels: Numbers | None = None
+    """The last axis of the first operand, and that of the result."""
+    stride: Numbers | None = None
+    dilation: Numbers | None = None
+    window: Numbers | None = None
+    """Of a convolution or a pool; the length of each axis that a reduction removes."""
+    groups: Numbers | None = None
+    axis: Numbers | None = None
+    """Each axis that the operator works along, with the batch as 0 and the channels last."""
+
+
+class UnitSection(Section):
+    operators: dict[str, Annotated[OperatorSection | None, BeforeValidator(_empty)]] | None = None
+    """All that the back end accepts; afe's defaults, if left out."""
+
+
+class MlaSection(UnitSection):
+    layout: Literal["tiled", "hwc", "hwc16"] = "hwc"
+    """Of the tensors that enter and leave the accelerator, unless the user chooses."""
+    launch_cycles: Count = Rules.launch_cycles
+    """To start a stage and learn that it is done."""
+
+
+class EvSection(UnitSection):
+    bytes_per_cycle: Rate = Rules.ev_bytes_per_cycle
+    """Converted in one of the accelerator's cycles."""
+
+
+class ApuSection(UnitSection):
+    operations_per_cycle: Rate = Rules.apu_operations_per_cycle
+    """Multiply-accumulates or elementwise steps, in one of the accelerator's cycles."""
+
+
+class BackendsSection(Section):
+    """What each back end accepts, and what it costs."""
+
+    mla: MlaSection = MlaSection()
+    ev: EvSection = EvSection()
+    apu: ApuSection = ApuSection()
+
+
+def build_rules(section: BackendsSection, document: Document) -> Rules:
+    units = {
+        name: _unit(unit.operators, ["backends", name, "operators"], document)
+        for name, unit in (("mla", section.mla), ("ev", section.ev), ("apu", section.apu))
+        if unit.operators is not None
+    }
+    costs = Rules(
+        layout=section.mla.layout,
+        launch_cycles=section.mla.launch_cycles,
+        ev_bytes_per_cycle=section.ev.bytes_per_cycle,
+        apu_operations_per_cycle=section.apu.operations_per_cycle,
+    )
+    return replace(costs, **units)
+
+
+def _unit(sections: dict[str, OperatorSection | None], at: list[str], document: Document) -> Unit:
+    operators: list[Operator] = []
+    for name, section in sections.items():
+        given = [(fact, value) for fact, value in section or () if value is not None]
+        limits = tuple(_limit(value, [*at, name, fact], document) for fact, value in given)
+        operators.append(Operator(name, limits, document.line([*at, name])))
+    return Unit(tuple(operators), document.path.name, document.line(at))
+
+
+def _limit(value: RangeSection | list[str], at: list[str], document: Document) -> Limit:
+    fact, line = at[-1], document.line(at)
+    if not isinstance(value, RangeSection):
+        return Limit(fact, tuple(value), line=line)
+    if (value.among is None) == (value.min is None and value.max is None):
+        raise document.error(at, "expected a list of numbers, or a range such as {min: 1, max: 31}")
+    if value.min is not None and value.max is not None and value.min > value.max:
+        raise document.error(at, f"min, {value.min}, is above max, {value.max}")
+    return Limit(fact, None if value.among is None else tuple(value.among), value.min, value.max, line)
