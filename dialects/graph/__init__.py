@@ -17,14 +17,15 @@ from .ordered import ArgsortOp, CumulateOp, OrderedOp, ScatterOp
 from .primitive import Computation, ConstantOp, Pointwise, Primitive, constant_value, splat_value
 from .reduction import ContractionOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ReducingOp, Window
 from .stage import CpuStageOp, StageOp, YieldOp, yielded
+from .tuples import GetOp, TupleOp
 
 __all__ = [
     "ELEMENTWISE_OPS", "ArgsortOp", "BitcastOp", "BroadcastOp", "CastOp", "CompositeOp", "Computation", "ConcatOp",
     "ConstantOp", "ContractionOp", "ConvOp", "CpuStageOp", "CumulateOp", "DequantizeOp", "ElementwiseOp", "GatherOp",
-    "Graph", "GraphBuilder", "HostOp", "IfOp", "LookupOp", "LoopOp", "MatmulOp", "ObservedOp", "OrderedOp", "PadOp",
-    "Pointwise", "PoolOp", "Primitive", "QuantizeOp", "ReduceOp", "ReducingOp", "RequantizeOp", "ReshapeOp",
-    "ScatterOp", "SliceOp", "SoftmaxOp", "StageOp", "TransposeOp", "ViewOp", "Window", "YieldOp", "constant_value",
-    "splat_value", "yielded",
+    "GetOp", "Graph", "GraphBuilder", "HostOp", "IfOp", "LookupOp", "LoopOp", "MatmulOp", "ObservedOp", "OrderedOp",
+    "PadOp", "Pointwise", "PoolOp", "Primitive", "QuantizeOp", "ReduceOp", "ReducingOp", "RequantizeOp", "ReshapeOp",
+    "ScatterOp", "SliceOp", "SoftmaxOp", "StageOp", "TransposeOp", "TupleOp", "ViewOp", "Window", "YieldOp",
+    "constant_value", "splat_value", "yielded",
 ]  # fmt: skip
 
 Graph = Dialect(
@@ -39,6 +40,7 @@ Graph = Dialect(
         *(RequantizeOp, LookupOp, ObservedOp),
         *(ScatterOp, ArgsortOp, CumulateOp),
         *(IfOp, LoopOp, HostOp),
+        *(TupleOp, GetOp),
         *(CpuStageOp, YieldOp),
     ],
     [BlobAttr, IntAttr, IntsAttr, NumberAttr, WordAttr],
