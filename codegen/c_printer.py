@@ -252,18 +252,25 @@ def kernel_signature(name: str) -> str:
 
 
 def print_kernel(function: FuncOp, isa: InstructionSet) -> tuple[str, list[tuple[int, str, int]]]:
+    return print_kernels([function], isa)
+
+
+def print_kernels(functions: Sequence[FuncOp], isa: InstructionSet) -> tuple[str, list[tuple[int, str, int]]]:
     """A translation unit, and where its lines came from."""
-    c = CPrinter(isa, "scratch")
-    block, *buffers = function.args
-    c.inline(block, "block")
-    c.line("(void)scratch, (void)block;")
-    for position, buffer in enumerate(buffers):
-        c.pointer(buffer, f"arguments[{position}]", "restrict ")
-    c.block(function.body.block)
-    head = [*preamble([c]), f"{kernel_signature(function.sym_name.data)} {{"]
+    printers = [CPrinter(isa, "scratch") for _ in functions]
+    lines: list[tuple[str, Operation | None]] = []
+    for function, c in zip(functions, printers, strict=True):
+        block, *buffers = function.args
+        c.inline(block, "block")
+        c.line("(void)scratch, (void)block;")
+        for position, buffer in enumerate(buffers):
+            c.pointer(buffer, f"arguments[{position}]", "restrict ")
+        c.block(function.body.block)
+        lines += [(f"{kernel_signature(function.sym_name.data)} {{", None), *c.lines, ("}", None), ("", None)]
+    head = preamble(printers)
     first = "\n".join(head).count("\n") + 2
-    places = [(line, *place) for line, (_, op) in enumerate(c.lines, first) if op for place in origins(op)[-1:]]
-    return "\n".join([*head, *(text for text, _ in c.lines), "}", ""]), places
+    places = [(line, *place) for line, (_, op) in enumerate(lines, first) if op for place in origins(op)[-1:]]
+    return "\n".join([*head, *(text for text, _ in lines)]), places
 
 
 def preamble(printers: Sequence[CPrinter]) -> list[str]:
