@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..runtime.feeds import describe
+from ..runtime.folders import replacing_file
 from ..runtime.manifest import Tensor
 from ..runtime.memory import dtype_named
 
@@ -143,22 +144,11 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     if single and len(arrays) != 1:
         raise InputError(f"an .npy file holds one array, but there are {len(arrays)}. Name an .npz file instead")
     plain = {name: array.astype(str) if array.dtype.kind == "O" else array for name, array in arrays.items()}
-    if path.exists() and not path.is_file():
-        raise InputError(f"cannot write {path}: it is not an ordinary file")
-    partial = path.resolve().with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                if single:
-                    np.save(file, next(iter(plain.values())))
-                else:
-                    with zipfile.ZipFile(file, "w") as archive:  # numpy.savez cannot name an array "file"
-                        for name, array in plain.items():
-                            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                                np.save(member, array)
-            partial.replace(path.resolve())
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    with replacing_file(path) as file:
+        if single:
+            np.save(file, next(iter(plain.values())))
+            return
+        with zipfile.ZipFile(file, "w") as archive:  # numpy.savez cannot name an array "file"
+            for name, array in plain.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)

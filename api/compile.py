@@ -21,6 +21,7 @@ from ..runtime.package import read_package
 from ..targets.target import Target, load_target
 from .arrays import random_feeds
 from .compiler import compile_program
+from .origin import remember_origin
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -76,6 +77,7 @@ def compile_package(
     build_package(
         program, folder, toolchain, op_debug_level, lambda done, total: progress("build kernels", done / total)
     )
+    remember_origin(program.manifest, model, {**options, "cc": cc})
     return program.manifest
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..errors import BuildError, ModelError
 from ..runtime.manifest import Manifest, Tensor
-from ..runtime.memory import ALIGNMENT, aligned, dtype_named
+from ..runtime.memory import ALIGNMENT, FRACTION_BITS, aligned, dtype_named, float_tolerance
 from ..runtime.package import WEIGHTS, Contents, write_folder
 from ..targets.backend import Backend
 from ..targets.cpu import INSTRUCTION_SETS
@@ -22,7 +22,6 @@ from .build import runtime_sources, weights_file
 from .program import Program
 from .toolchain import EXACT_FLAGS, zig_flags
 
-_FRACTION_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
 _INSTANCE_BYTES = 128
 _POOL_BYTES, _WORKER_BYTES = 512, 128  # the emitted C asserts that AFE_POOL_BYTES fits
 
@@ -48,7 +47,7 @@ class _Port:
 
     @property
     def fraction_bits(self) -> int:
-        return _FRACTION_BITS.get(self.tensor.dtype, 0)
+        return FRACTION_BITS.get(self.tensor.dtype, 0)
 
     @property
     def c_type(self) -> str:
@@ -170,8 +169,7 @@ def _golden_data(ports: Sequence[_Port], arrays: Sequence[NDArray[Any]]) -> tupl
         offsets[port.identifier] = len(contents)
         contents += np.asarray(array, port.dtype).tobytes().ljust(aligned(port.bytes), b"\0")
         values = np.abs(np.asarray(array, np.float64))
-        relative = max(1e-4, 4 / 2**port.fraction_bits) if port.fraction_bits else 0  # 16-bit floats cannot hold 1e-4
-        tolerances[port.identifier] = relative * float(values[np.isfinite(values)].max(initial=0))
+        tolerances[port.identifier] = float_tolerance(port.dtype) * float(values[np.isfinite(values)].max(initial=0))
     return bytes(contents), {"offsets": offsets, "tolerances": tolerances}
 
 

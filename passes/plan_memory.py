@@ -6,7 +6,7 @@
                                               %c = loop.view %arena offset 0 : memref<16xf32>
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,10 +19,12 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from ..dialects import loop
 from ..dialects.attributes import buffer_bytes, buffer_type
+from ..dialects.locations import node_names
 from ..dialects.module import functions
 from ..dialects.numbers import IntAttr
+from ..dialects.tensors import dtype_of, shape_of
 from ..errors import ModelError
-from ..mapping.memory import Life, arena_size, plan
+from ..mapping.memory import Life, arena_size, live_bytes, plan
 
 
 def users(buffer: SSAValue) -> Iterator[Operation]:
@@ -53,11 +55,36 @@ def lives(function: FuncOp) -> dict[loop.AllocOp, Life]:
     return {op: life(op) for op in steps if isinstance(op, loop.AllocOp)}
 
 
-def plan_function(function: FuncOp) -> None:
+def describe_buffer(alloc: loop.AllocOp) -> str:
+    """By the nodes that fill it, since fusion and layouts leave no ONNX tensor that it simply is."""
+    writers = [op for op in users(alloc.result) if op.operands and _is_view_of(op.operands[-1], alloc.result)]
+    nodes = dict.fromkeys(name for op in writers or users(alloc.result) for name in node_names(op)[-1:])
+    return f"{dtype_of(alloc.result)}{list(shape_of(alloc.result))} from {', '.join(nodes) or 'a copy'}"
+
+
+def _is_view_of(value: SSAValue, buffer: SSAValue) -> bool:
+    return value is buffer or (isinstance(value.owner, loop.ViewOp) and _is_view_of(value.owner.values[0], buffer))
+
+
+def at_peak(buffers: Mapping[loop.AllocOp, Life]) -> list[tuple[int, str]]:
+    """The size and description of each buffer that is live when the most bytes are, largest first."""
+    step = int(np.argmax(live_bytes(list(buffers.values()))))
+    live = [(life.size, describe_buffer(op)) for op, life in buffers.items() if life.first <= step <= life.last]
+    return sorted(live, key=lambda buffer: -buffer[0])
+
+
+def plan_function(function: FuncOp, max_memory: int | None = None) -> None:
     if not (buffers := lives(function)):
         return
     offsets = plan(list(buffers.values()))
-    arena = loop.ArenaOp((), buffer_type([arena_size(list(buffers.values()), offsets)], np.dtype(np.uint8)))
+    size = arena_size(list(buffers.values()), offsets)
+    if max_memory is not None and size > max_memory:
+        peak = "".join(f"\n  {count:>13,}  {text}" for count, text in at_peak(buffers))
+        raise ModelError(
+            f"the arena needs {size:,} bytes, but the limit is {max_memory:,}. Raise --max-memory, use smaller inputs, "
+            f"or quantize with --calibrate. These tensors make the peak:{peak}"
+        )
+    arena = loop.ArenaOp((), buffer_type([size], np.dtype(np.uint8)))
     arena.result.name_hint = "arena"
     Rewriter.insert_op(arena, InsertPoint.at_start(function.body.block))
     for alloc, offset in zip(buffers, offsets, strict=True):
@@ -70,6 +97,9 @@ def plan_function(function: FuncOp) -> None:
 class PlanMemoryPass(ModulePass):
     name = "plan-memory"
 
+    max_memory: int | None = None
+    """Refuse a model whose arena would have more bytes."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions(op):
-            plan_function(function)
+            plan_function(function, self.max_memory)

@@ -1,4 +1,4 @@
-"""Replacing an output folder in one step, without losing anything that afe did not write."""
+"""Replacing an output file or folder in one step, without losing anything that afe did not write."""
 
 import ctypes
 import json
@@ -8,10 +8,30 @@ import uuid
 from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from ..errors import BuildError
 
 MANIFEST = "manifest.json"
+
+
+@contextmanager
+def replacing_file(destination: Path) -> Generator[BinaryIO]:
+    """Yield an empty file, which takes the place of `destination` if the block ends without an error."""
+    try:
+        if destination.exists() and not destination.is_file():
+            raise BuildError(f"cannot write {destination}: it is not an ordinary file")
+        path = destination.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".afe-{uuid.uuid4().hex}")
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise BuildError(f"cannot write {destination}: {error.strerror or error}") from error
 
 
 def check_destination(folder: Path) -> set[str]:

@@ -34,6 +34,14 @@ def allocate(size: int) -> NDArray[np.uint8]:
     return memory[-memory.ctypes.data % alignment :][:size]
 
 
+FRACTION_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
+
+
+def float_tolerance(dtype: np.dtype[Any]) -> float:
+    """How far a result may be off, as a fraction of its tensor's largest magnitude. 16 bits cannot hold 1e-4."""
+    return max(1e-4, 4 / 2 ** FRACTION_BITS[dtype.name]) if dtype.name in FRACTION_BITS else 0.0
+
+
 def dtype_named(name: str) -> np.dtype[Any]:
     try:
         return np.dtype(name)

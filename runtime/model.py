@@ -19,8 +19,8 @@ from ..targets.backend import Backend
 from .feeds import Feeds, ordered
 from .manifest import Manifest, Tensor
 from .memory import dtype_named
-from .native import NativeCode, available_cpus
-from .package import IR, Package, read_package
+from .native import NativeCode, available_cpus, lacking
+from .package import Package, read_package
 
 if TYPE_CHECKING:
     from .interpreter import Interpreter
@@ -65,6 +65,10 @@ class Model:
     def outputs(self) -> tuple[Tensor, ...]:
         return self.manifest.outputs
 
+    @property
+    def runs_here(self) -> bool:
+        return not lacking(self.manifest.instruction_set)
+
     def __repr__(self) -> str:
         inputs, outputs = ([tensor.name for tensor in tensors] for tensors in (self.inputs, self.outputs))
         return f"<afe.Model {inputs} -> {outputs} for {self.manifest.target}>"
@@ -76,6 +80,10 @@ class Model:
     def interpret(self, feeds: Feeds) -> list[NDArray[Any]]:
         """As `run`, but on the interpreter, which works on any processor."""
         return [np.array(result, order="C") for result in self._interpreter.call("main", self._arguments(feeds))]
+
+    def named_results(self, feeds: Feeds, interpret: bool = False) -> dict[str, NDArray[Any]]:
+        results = self.interpret(feeds) if interpret else self.run(feeds)
+        return {tensor.name: result for tensor, result in zip(self.outputs, results, strict=True)}
 
     def profile(self, feeds: Feeds, runs: int = 10) -> list[Timing]:
         """The median time of each kernel launch and CPU stage over some runs, in the order of the stages."""
@@ -100,7 +108,7 @@ class Model:
     def _interpreter(self) -> Interpreter:
         from .interpreter import load_program
 
-        return load_program(self.package.files[IR].tobytes().decode(), self.package.constant)
+        return load_program(self.package.ir, self.package.constant)
 
     def native_code(self) -> NativeCode:
         """Loaded on first use, so that a model for another processor can still be saved and interpreted."""

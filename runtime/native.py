@@ -31,10 +31,14 @@ def available_cpus() -> int:
     return count
 
 
+def lacking(instruction_set: str) -> list[str]:
+    isa = INSTRUCTION_SETS.get(instruction_set)
+    return missing_features(isa) if isa else [instruction_set]
+
+
 def check_processor(instruction_set: str) -> None:
     """Refuse code that would stop this process with an illegal instruction."""
-    isa = INSTRUCTION_SETS.get(instruction_set)
-    if missing := missing_features(isa) if isa else [instruction_set]:
+    if missing := lacking(instruction_set):
         raise PackageError(
             f"this code was built for {instruction_set}, and this processor lacks {', '.join(missing)}. "
             "Compile it again on this machine with the target 'host', or use the interpreter"

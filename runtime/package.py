@@ -38,6 +38,10 @@ class Package:
     def _weights(self) -> dict[str, Weight]:
         return {weight.digest: weight for weight in self.manifest.weights}
 
+    @property
+    def ir(self) -> str:
+        return self.files[IR].tobytes().decode()
+
     def constant(self, digest: str) -> NDArray[Any]:
         """A weight in its own shape, whatever its layout."""
         weight, memory = self._weights[digest], self.files[WEIGHTS]

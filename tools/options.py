@@ -34,6 +34,13 @@ def named_size(text: str) -> tuple[str, int]:
     return name, int(size)
 
 
+def byte_count(text: str) -> int:
+    """With the suffixes of `dd`: K and KiB are 1024, and KB is 1000."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMG])(IB|B)?|B)?", text.upper())):
+        raise argparse.ArgumentTypeError(f"expected a number of bytes, like 500000, 512K or 1.5M, not {text!r}")
+    return int(float(match[1]) * (1000 if match[3] == "B" else 1024) ** " KMG".index(match[2] or " "))
+
+
 def numbers(text: str) -> tuple[float, ...]:
     return tuple(map(float, text.split(",")))
 
@@ -87,6 +94,7 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("compilation").add_argument
     add("--target", default="host", help="a name from `afe targets`, or a YAML file (default: host)")
     add("--strict", action="store_true", help="fail if an operator would fall back to the interpreter")
+    add("--max-memory", type=byte_count, metavar="BYTES", help="fail if the arena would be larger, such as 512K")
     add("--cc", metavar="COMMAND", help="the C compiler (default: $CC, then cc)")
     add(
         "--op-debug-level",
@@ -104,6 +112,7 @@ def compile_options(args: argparse.Namespace) -> dict[str, Any]:
         **model_options(args),
         **int8_options(args),
         "strict": args.strict,
+        "max_memory": args.max_memory,
         "cc": args.cc,
         "op_debug_level": args.op_debug_level,
     }
@@ -141,6 +150,10 @@ def input_feeds(args: argparse.Namespace, inputs: Sequence[Tensor]) -> Arrays:
     from ..api.arrays import read_feeds
 
     return read_feeds(inputs, args.input, pixel_options(args))
+
+
+def add_origin_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", type=Path, metavar="FILE", help="the package's ONNX model, if afe cannot find it")
 
 
 def add_threads_option(parser: argparse.ArgumentParser) -> None:

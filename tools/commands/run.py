@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..display import duration, printable, some_names
-from ..options import add_input_options, add_json_option, add_threads_option, input_feeds
+from ..options import add_input_options, add_json_option, add_origin_option, add_threads_option, input_feeds
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -23,6 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("package", type=Path, metavar="DIR", help="a folder that `afe compile` wrote")
     add_input_options(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the outputs by name, as an .npz")
+    parser.add_argument(
+        "--dump", action="append", metavar="NAME", help="add an ONNX tensor, or a node's, to the outputs"
+    )
+    add_origin_option(parser)
     add_threads_option(parser)
     way = parser.add_mutually_exclusive_group()
     way.add_argument("--profile", action="store_true", help="measure the time of each kernel, by node name")
@@ -37,8 +41,12 @@ def run(args: argparse.Namespace) -> None:
 
     model = Model(read_package(args.package), args.threads)
     feeds = input_feeds(args, model.inputs)
-    results = model.interpret(feeds) if args.interpret else model.run(feeds)
-    arrays = {tensor.name: array for tensor, array in zip(model.outputs, results, strict=True)}
+    arrays = model.named_results(feeds, args.interpret)
+    if args.dump:
+        from ...api.dump import cut_at
+
+        part = cut_at(model, args.dump, args.model)
+        arrays |= part.named_results({tensor.name: feeds[tensor.name] for tensor in part.inputs}, args.interpret)
     if args.output:
         write_arrays(args.output, arrays)
     outputs = [_describe(name, array) for name, array in arrays.items()]

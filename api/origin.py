@@ -1,0 +1,58 @@
+"""Finding the ONNX model behind a package, for the tools that look inside one.
+
+A package holds no path, so that it is the same wherever it is compiled. The cache remembers the path instead.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..codegen.cache import read_entry, write_entry
+from ..errors import ModelError
+from ..runtime.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: Path
+    options: Mapping[str, Any]
+    """Keywords of `afe.compile`."""
+
+
+def _key(manifest: Manifest) -> Sequence[str]:
+    return ["origin", ascii(manifest)]
+
+
+def _stamp(path: Path) -> list[int]:
+    return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def _absolute(path: os.PathLike[str]) -> str:
+    return str(Path(path).absolute())
+
+
+def remember_origin(manifest: Manifest, source: object, options: Mapping[str, Any]) -> None:
+    """A model or calibration data that is only in memory is not remembered."""
+    if isinstance(source, str | os.PathLike) and not _absolute(source).lower().endswith(".mlir"):
+        with suppress(TypeError, OSError):
+            record = {"path": _absolute(source), "stamp": _stamp(Path(source)), "options": options}
+            write_entry(_key(manifest), json.dumps(record, default=_absolute).encode())
+
+
+def find_origin(manifest: Manifest, path: Path | None = None) -> Origin:
+    """`path` stands in for the remembered one."""
+    record: dict[str, Any] = json.loads(read_entry(_key(manifest)) or "{}")
+    options: dict[str, Any] = record.get("options") or {}
+    if path is not None:
+        shapes = {tensor.name: tensor.shape for tensor in manifest.inputs}
+        return Origin(path, options or {"shapes": shapes})
+    if not record:
+        raise ModelError("this machine does not know which ONNX model the package came from. Name it with --model")
+    path = Path(record["path"])
+    if not path.is_file() or _stamp(path) != record["stamp"]:
+        raise ModelError(f"{path} has changed or gone since the package was compiled. Name the model with --model")
+    return Origin(path, options)

@@ -1,0 +1,73 @@
+"""Compare a compiled model with ONNX Runtime.
+
+Without ONNX Runtime it uses onnx.reference. On a mismatch it names the first node that differs and the pass after
+which it does, and exits with status 1. Inputs that are not given are random.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..display import printable, progress_bar
+from ..options import add_compile_options, add_input_options, add_json_option, compile_options, input_feeds
+
+if TYPE_CHECKING:
+    from ...api.reference import Comparison
+    from ...runtime.manifest import Tensor
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx file")
+    add_input_options(parser)
+    parser.add_argument("--seed", type=_seed, default=0, help="of the random inputs (default: 0)")
+    parser.add_argument(
+        "--tolerance", type=float, metavar="X", help="as a fraction of a tensor's largest magnitude (default: 1e-4)"
+    )
+    add_json_option(parser)
+    add_compile_options(parser)
+
+
+def _seed(text: str) -> int:
+    return abs(int(text))
+
+
+def run(args: argparse.Namespace) -> int:
+    from ...api.arrays import Arrays, random_feeds
+    from ...api.verify import verify
+
+    def make_feeds(inputs: Sequence[Tensor]) -> Arrays:
+        return random_feeds(inputs, args.seed) | input_feeds(args, inputs)
+
+    with progress_bar() as progress:
+        verdict = verify(args.model, make_feeds, args.tolerance, progress, **compile_options(args))
+    for notice in verdict.notices:
+        print(f"afe: note: {printable(notice)}", file=sys.stderr)
+    if args.json:
+        print(json.dumps({"passed": verdict.passed, **asdict(verdict, dict_factory=_finite)}, indent=2))
+        return int(not verdict.passed)
+    for output in verdict.outputs:
+        print(f"{'ok   ' if output.passed else 'WRONG'}  {_describe(output)}")
+    print(f"The outputs {'agree with' if verdict.passed else 'differ from'} those of {verdict.reference}.")
+    if culprit := verdict.culprit:
+        print(f"The first node that differs is {printable(culprit.node)} ({printable(culprit.operator)}):")
+        print(f"  {_describe(culprit.comparison)}")
+        doubt = " (its loops are too long to interpret)" if len(culprit.passes) > 1 else ""
+        print(f"It differs after {' or '.join(culprit.passes)}{doubt}.")
+    return int(not verdict.passed)
+
+
+def _finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return {name: None if value == math.inf else value for name, value in fields}
+
+
+def _describe(comparison: Comparison) -> str:
+    figures = f"off by {comparison.error:.2g} with {comparison.allowed:.2g} allowed; " if comparison.error else ""
+    return printable(f"{comparison.name}: {figures}{comparison.detail}")
