@@ -14,6 +14,10 @@ from typing import Any
 from ..codegen.cache import read_entry, write_entry
 from ..errors import ModelError
 from ..runtime.manifest import Manifest
+from .quantization import Int8Options
+
+QUANTIZE_OPTIONS = {*Int8Options.__dataclass_fields__, "shapes", "dims", "batch_size", "outputs"}
+"""Those keywords of `afe.compile` that `afe.quantize` takes too."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ..runtime.manifest import Tensor
 from ..runtime.model import Model
 from .arrays import Arrays, random_feeds
 from .compile import Progress, compile
-from .quantization import Int8Options
+from .origin import QUANTIZE_OPTIONS
 from .quantize import quantize
 from .reference import Comparison, Expectation, Reference
 
@@ -64,8 +64,8 @@ def verify(
         proto = onnx.load(path, format="protobuf")
     else:
         # The reference runs the same integers, so that the loss from quantizing is not taken for a fault.
-        proto = quantize(path, **{name: options[name] for name in options if name in _QUANTIZE_OPTIONS}).to_onnx()
-        options = {name: options[name] for name in options if name not in _QUANTIZE_OPTIONS}
+        proto = quantize(path, **{name: options[name] for name in options if name in QUANTIZE_OPTIONS}).to_onnx()
+        options = {name: options[name] for name in options if name not in QUANTIZE_OPTIONS}
         notices.append("the reference runs the quantized model; `afe quantize` shows what quantizing loses")
     if not model.runs_here:
         notices.append(f"this processor cannot run {model.manifest.instruction_set}, so only the IR is checked")
@@ -77,9 +77,6 @@ def verify(
     outputs = search.reference.expect(list(results), feeds).compare(results)
     culprit = None if all(output.passed for output in outputs) else search.culprit(list(results))
     return Verdict(search.reference.name, outputs, culprit, tuple(notices))
-
-
-_QUANTIZE_OPTIONS = {*Int8Options.__dataclass_fields__, "shapes", "dims", "batch_size", "outputs"}
 
 
 def _run(model: Model, feeds: Arrays) -> Arrays:

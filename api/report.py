@@ -1,0 +1,230 @@
+"""What the compiler made of a model, layer by layer: the facts that `afe report` shows."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from ..dialects.attributes import MappingAttr
+from ..dialects.graph import ConstantOp, StageOp, YieldOp
+from ..dialects.kernel import CompiledStageOp, KernelOp
+from ..dialects.locations import node_names
+from ..dialects.module import functions, target_of
+from ..dialects.tensors import dtype_of, size_of
+from ..dialects.text import parse_module
+from ..errors import AfeError
+from ..mapping.cpu import CYCLES_PER_BYTE, best_mapping
+from ..mapping.cpu_registers import PORTS
+from ..mapping.memory import live_bytes
+from ..mapping.schedule import Mapping
+from ..mapping.space import Apply, Formula
+from ..passes.map_loops import problem_of
+from ..passes.pipeline import LOWER, configured
+from ..passes.plan_memory import PlanMemoryPass, at_peak, lives
+from ..passes.rewriting import stages
+from ..runtime.feeds import Feeds
+from ..runtime.manifest import Manifest
+from ..runtime.model import Model
+from ..targets.cpu import Cpu
+from .compiler import run_passes
+from .damage import Damage
+from .origin import QUANTIZE_OPTIONS, find_origin
+from .quantize import quantize
+
+
+@dataclass
+class Layer:
+    """The kernels that work for one group of fused nodes, or one CPU stage."""
+
+    stage: int
+    backend: str
+    nodes: tuple[str, ...]
+    ops: list[str] = field(default_factory=list[str])
+    kernels: list[str] = field(default_factory=list[str])
+    nests: list[str] = field(default_factory=list[str])
+    operations: int = 0
+    """Scalar arithmetic, in which a multiply-add counts as two."""
+    bytes: int = 0
+    """Of its operands and results, each counted once."""
+    seconds: float | None = None
+    estimated_cycles: float | None = None
+    estimated_energy_pj: float | None = None
+    sqnr: float | None = None
+    accumulated_sqnr: float | None = None
+
+
+@dataclass(frozen=True)
+class Roof:
+    """The most that a back end can do in a cycle, by the cost model."""
+
+    backend: str
+    operations: dict[str, float]
+    """By the type of the arithmetic."""
+    bytes: float
+
+
+@dataclass(frozen=True)
+class Memory:
+    live: list[tuple[int, tuple[str, ...]]]
+    """At each launch in turn: the bytes of the tensors in the arena, and the nodes at work."""
+    peak: list[tuple[int, str]]
+
+
+@dataclass(frozen=True)
+class Report:
+    manifest: Manifest
+    layers: list[Layer]
+    edges: list[tuple[int, int]]
+    """From a stage to one that reads its results."""
+    roofs: list[Roof]
+    clock_hz: float | None
+    memory: Memory
+    damage: Damage | None
+    notes: list[str]
+    """What the report lacks, and why."""
+
+
+def make_report(model: Model, feeds: Feeds | None, source: Path | None = None) -> Report:
+    """Times are measured on `feeds`, if there are any. `source` is the ONNX model, if the cache does not know it."""
+    module, notes = parse_module(model.package.ir, "the package's IR", model.package.constant), list[str]()
+    layers = _Layers(model.manifest)
+    for stage in stages(module):
+        layers.describe(stage, target_of(module).cpu)
+    if feeds is not None:
+        for timing in model.profile(feeds):
+            layer = layers.find(timing.stage, timing.nodes)
+            layer.seconds = (layer.seconds or 0) + timing.seconds
+    damage = _damage(model.manifest, source, notes)
+    losses = {node: loss for loss in (damage.layers if damage else ()) for node in loss.nodes}
+    for layer in layers.in_order():
+        if found := [losses[node] for node in layer.nodes if node in losses]:
+            layer.sqnr, layer.accumulated_sqnr = min(loss.own_sqnr for loss in found), found[-1].accumulated_sqnr
+    edges = {
+        (value.owner.stage, stage.stage)
+        for stage in stages(module)
+        for value in stage.inputs
+        if isinstance(value.owner, StageOp)
+    }
+    roofs = [_cpu_roof(target_of(module).cpu)]
+    memory = _memory(module, model.manifest)
+    return Report(model.manifest, layers.in_order(), sorted(edges), roofs, _nominal_clock(), memory, damage, notes)
+
+
+class _Layers:
+    """Joins what the manifest, the IR and a profile each say, by stage and node names."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._backends = {stage.stage: stage.backend for stage in manifest.stages}
+        self._layers: dict[tuple[int, str | None], list[Layer]] = defaultdict(list)
+        self._all: list[Layer] = []
+        # A launch that only prepares a border names fewer nodes than its layer, so the larger groups come first.
+        for call in sorted(manifest.calls, key=lambda call: -len(call.nodes)):
+            self.find(call.stage, call.nodes)
+        self._places: dict[int, int] = {}
+        for place, call in enumerate(manifest.calls):
+            (layer := self.find(call.stage, call.nodes)).kernels.append(call.kernel)
+            self._places[id(layer)] = place
+        for stage in manifest.stages:
+            if not any(call.stage == stage.stage for call in manifest.calls):
+                self.find(stage.stage, stage.nodes)
+
+    def find(self, stage: int, nodes: Sequence[str]) -> Layer:
+        """The smallest layer that has all these nodes, which is a new one if there is none."""
+        sharing = [layer for layer in self._layers[stage, next(iter(nodes), None)] if {*nodes} <= {*layer.nodes}]
+        if sharing:
+            return min(sharing, key=lambda layer: len(layer.nodes))
+        self._all.append(layer := Layer(stage, self._backends[stage], tuple(nodes)))
+        for node in nodes or [None]:
+            self._layers[stage, node].append(layer)
+        return layer
+
+    def in_order(self) -> list[Layer]:
+        return sorted(self._all, key=lambda layer: (layer.stage, self._places.get(id(layer), 0)))
+
+    def describe(self, stage: StageOp, cpu: Cpu) -> None:
+        if not isinstance(stage, CompiledStageOp):
+            for op in _leaves(stage):
+                self.find(stage.stage, node_names(op)).ops.append(op.name.partition(".")[2])
+            return
+        for kernel in stage.walk():
+            if isinstance(kernel, KernelOp) and not isinstance(kernel.parent_op(), KernelOp):
+                _add_kernel(self.find(stage.stage, node_names(kernel)), kernel, cpu)
+
+
+def _leaves(parent: Operation) -> list[Operation]:
+    return [op for op in parent.walk() if not op.regions and not isinstance(op, ConstantOp | YieldOp)]
+
+
+def _add_kernel(layer: Layer, kernel: KernelOp, cpu: Cpu) -> None:
+    layer.ops += [op.name.partition(".")[2] for op in _leaves(kernel)]
+    layer.bytes += sum(size_of(value) * dtype_of(value).itemsize for value in (*kernel.inputs, kernel.result))
+    for part in kernel.walk():
+        if isinstance(part, KernelOp) and part.mapping is not None:
+            space, mapping = part.space(), part.mapping.data
+            steps = _arithmetic(space.reduction.body) if space.reduction else 0
+            each = _arithmetic(space.body) - steps + (steps + 1) * prod(space.reduced.values()) * bool(space.reduction)
+            layer.operations += each * prod(space.parallel.values())
+            layer.nests.append(_format_nest(mapping, space.sizes))
+    # The cost model prices only the mappings that it finds itself.
+    best = best_mapping(problem_of(kernel, cpu))
+    if kernel.mapping is not None and best.mapping == kernel.mapping.data:
+        layer.estimated_cycles = (layer.estimated_cycles or 0) + best.cycles
+
+
+def _arithmetic(formula: Formula) -> int:
+    return sum(isinstance(node, Apply) and node.function != "cast" for node in formula.walk())
+
+
+def _format_nest(mapping: Mapping, sizes: dict[str, int]) -> str:
+    lines: list[str] = []
+    for depth, (loop, span) in enumerate(zip(mapping.loops, mapping.spans(sizes), strict=True)):
+        settings = MappingAttr(Mapping((loop,))).format_bare()[1:-1].removeprefix(loop.name)
+        lines.append(f"{'  ' * depth}for {loop.name} in {span}{settings}")
+    return "\n".join(lines) or "one element"
+
+
+def _cpu_roof(cpu: Cpu) -> Roof:
+    floats = PORTS * cpu.isa.vector_bytes / 4 * (1 + cpu.isa.fused_multiply_add)
+    gain = {None: 1, "vpmaddubsw": 4 / 3}.get(cpu.isa.dot, 4)
+    return Roof("arm", {"float32": floats, "int8": floats * gain}, 1 / CYCLES_PER_BYTE["l2"])
+
+
+def _nominal_clock() -> float | None:
+    with suppress(OSError, ValueError):
+        return float(Path("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").read_text()) * 1e3
+    with suppress(OSError):
+        if found := re.search(r"cpu MHz\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text()):
+            return float(found[1]) * 1e6
+    return None
+
+
+def _memory(module: ModuleOp, manifest: Manifest) -> Memory:
+    """Lowers the module as far as the memory plan. The entry functions take turns in one arena."""
+    run_passes(module, configured(LOWER[: LOWER.index(PlanMemoryPass)], {}))
+    entries = {step.function for step in manifest.steps if step.native}
+    live: list[tuple[int, tuple[str, ...]]] = []
+    peaks: list[list[tuple[int, str]]] = [[]]
+    for function in functions(module):
+        if function.sym_name.data in entries and (buffers := lives(function)):
+            steps = zip(live_bytes(list(buffers.values())), function.walk(), strict=False)
+            live += [(size, tuple(node_names(op))) for size, op in steps if op.operands and not op.results]
+            peaks.append(at_peak(buffers))
+    return Memory(live, max(peaks, key=lambda peak: sum(size for size, _ in peak)))
+
+
+def _damage(manifest: Manifest, source: Path | None, notes: list[str]) -> Damage | None:
+    """Calibrates again, as the compile did."""
+    try:
+        origin = find_origin(manifest, source)
+        if origin.options.get("calibration") is not None:
+            return quantize(origin.path, **{k: v for k, v in origin.options.items() if k in QUANTIZE_OPTIONS}).damage
+    except AfeError as error:
+        if any(weight.dtype == "int8" for weight in manifest.weights):
+            notes.append(f"There is no int8 error to show: {error}.")
+    return None

@@ -1,0 +1,103 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import afe
+from afe.tools.afe import main
+from support import assert_close, onnxruntime_outputs, random_feeds
+from support.networks import classifier, network
+
+# The shape of NonZero's result depends on the data, so no kernel can compute it.
+MIXED = """mixed (float[3, 4] x) => (int64[2, n] where, float[3, 4] y) {
+    positive = Relu (x)
+    where = NonZero (positive)
+    y = Add (positive, x)
+}"""
+
+
+@pytest.fixture(autouse=True)
+def models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(classifier("batch"), "open.onnx")
+    onnx.save(network(MIXED), "mixed.onnx")
+
+
+def test_compile_run_interpret_save_and_load():
+    model = afe.compile(classifier(), strict=True)
+    feeds = random_feeds(model.inputs)
+    expected = onnxruntime_outputs(classifier(), feeds)
+    assert_close(model.run(feeds), expected)
+    assert_close(model.interpret(feeds), expected)
+    model.save("out")
+    np.testing.assert_array_equal(afe.load("out", threads=3).run(feeds), model.run(feeds))
+    assert {"/stem", "/body", "/logits"} <= {node for timing in model.profile(feeds, 1) for node in timing.nodes}
+
+
+@pytest.mark.parametrize("option", ["--shape input=2x3x32x32", "--dim batch=2", "--batch-size 2"])
+def test_open_dimensions_are_fixed(capsys, option):
+    assert main(["compile", "open.onnx", "-o", "out", "--json", "--outputs", "active", *option.split()]) == 0
+    assert json.loads(capsys.readouterr().out)["outputs"] == [
+        {"name": "active", "shape": [2, 16, 16, 16], "dtype": "float32"}
+    ]
+
+
+def test_a_fallback_is_reported_runs_and_is_profiled(capsys):
+    assert main(["compile", "mixed.onnx", "-o", "out"]) == 0
+    assert "1 node on the interpreter: /where" in capsys.readouterr().out
+    model = afe.load("out")
+    feeds = random_feeds(model.inputs)
+    assert_close(model.run(feeds), onnxruntime_outputs("mixed.onnx", feeds))
+    assert [(timing.nodes, timing.seconds > 0) for timing in model.profile(feeds) if not timing.kernel] == [
+        (("/where",), True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("mixed.onnx --strict", "/where"),
+        ("mixed.onnx --emit c", "/where"),
+        ("mixed.onnx --cc no-such-cc", "no-such-cc"),
+        ("mixed.onnx --target no-such-target", "no-such-target"),
+        ("absent.onnx", "absent.onnx"),
+    ],
+)
+def test_a_failed_compile_leaves_the_earlier_package(capsys, arguments, message):
+    assert main(["compile", "mixed.onnx", "-o", "out"]) == 0
+    before = Path("out/manifest.json").read_text()
+    capsys.readouterr()
+    assert main(["compile", *arguments.split(), "-o", "out"]) == 1
+    assert message in capsys.readouterr().err
+    assert Path("out/manifest.json").read_text() == before
+    afe.load("out")
+
+
+def test_debug_files_name_the_nodes():
+    assert main(["compile", "open.onnx", "--batch-size", "1", "-o", "out", "--op-debug-level", "1"]) == 0
+    maps = [json.loads(path.read_text())[0] for path in Path("out/kernel_meta").glob("*_loc.json")]
+    assert "/body" in {line["loc"][0] for lines in maps for line in lines["cce_line2loc"]}
+    assert all(Path("out", lines["cce_full_path"]).is_file() for lines in maps)
+
+
+def test_a_terminal_gets_a_progress_bar():
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "afe", "compile", "mixed.onnx", "-o", "out", "--json"]
+    shown = b""
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}
+    ) as child:
+        os.close(terminal)
+        with suppress(OSError):  # how Linux says that the other end is closed
+            while more := os.read(screen, 4096):
+                shown += more
+        os.close(screen)
+        assert json.load(child.stdout)["fallback_nodes"] == ["/where"]
+    assert b"build kernels" in shown

@@ -1,0 +1,44 @@
+"""Write an HTML page on what the compiler made of a model.
+
+If the package can run here, its layers are timed on one thread. Inputs that are not given are random.
+"""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from ..display import progress_bar
+from ..options import add_input_options, add_json_option, add_origin_option, input_feeds
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("package", type=Path, metavar="DIR", help="a folder that `afe compile` wrote")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: DIR/report.html")
+    parser.add_argument("--no-run", action="store_true", help="show estimates alone")
+    add_input_options(parser)
+    add_origin_option(parser)
+    add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with progress_bar() as progress:
+        from ...api.arrays import random_feeds
+        from ...api.page import render
+        from ...api.report import make_report
+        from ...runtime.folders import replacing_file
+        from ...runtime.model import Model
+        from ...runtime.package import read_package
+
+        progress("measure and analyse", None)
+        model = Model(read_package(args.package), threads=1)
+        feeds = random_feeds(model.inputs) | input_feeds(args, model.inputs)
+        report = make_report(model, feeds if model.runs_here and not args.no_run else None, args.model)
+    output: Path = args.output or args.package / "report.html"
+    with replacing_file(output) as file:
+        file.write(render(report, args.package.resolve().name))
+    if args.json:
+        facts = {key: value for key, value in asdict(report).items() if key in ("layers", "edges", "memory", "notes")}
+        print(json.dumps({"page": str(output), **facts}, indent=2))
+    else:
+        print(f"Wrote {output}")
