@@ -17,8 +17,9 @@ _RUNTIME = Path(__file__).parents[1] / "runtime" / "c"
 
 
 def runtime_sources(program: Program) -> dict[str, str]:
-    """The headers of the C runtime that the entry functions include, and the source file of each, by name."""
-    headers = [path for path in sorted(_RUNTIME.glob("*.h")) if f'#include "{path.name}"' in program.entry_source]
+    """The headers of the C runtime that the program includes, and the source file of each, by name."""
+    sources = [program.entry_source, *(kernel.source for kernel in program.kernels)]
+    headers = [path for path in _RUNTIME.glob("*.h") if any(f'#include "{path.name}"' in text for text in sources)]
     paths = {_RUNTIME / "afe_runtime.h", *headers}
     paths |= {source for header in paths if (source := header.with_suffix(".c")).exists()}
     return {path.name: path.read_text(encoding="utf-8") for path in sorted(paths)}
@@ -51,7 +52,7 @@ def build_package(
     try:
         # The largest go first, so that no long build starts last.
         kernels = [
-            workers.submit(build_kernel, kernel, toolchain, program.manifest.instruction_set, debug_level)
+            workers.submit(build_kernel, kernel, toolchain, program.manifest.instruction_set, debug_level, headers)
             for kernel in sorted(program.kernels, key=lambda kernel: -len(kernel.source))
         ]
         support = [

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 
 from ..errors import BuildError
@@ -22,11 +23,17 @@ def file_stem(kernel: Kernel) -> str:
     return kernel.name.removesuffix(SYMBOL_SUFFIX)
 
 
-def build_kernel(kernel: Kernel, toolchain: Toolchain, instruction_set: str, debug_level: int = 0) -> dict[str, bytes]:
+def build_kernel(
+    kernel: Kernel,
+    toolchain: Toolchain,
+    instruction_set: str,
+    debug_level: int = 0,
+    headers: Mapping[str, str] | None = None,
+) -> dict[str, bytes]:
     """Compile a kernel. Returns its files by name: `.o` and `.json`, and from level 1 `.cce` and `_loc.json`."""
     check_debug_level(debug_level)
     stem = file_stem(kernel)
-    binary = toolchain.compile(f"{stem}.cce", kernel.source, debug=debug_level == 2)
+    binary = toolchain.compile(f"{stem}.cce", kernel.source, headers, debug=debug_level == 2)
     description: dict[str, object] = {
         "binFileName": stem,
         "binFileSuffix": ".o",

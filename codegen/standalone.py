@@ -80,7 +80,9 @@ def write_sources(program: Program, folder: Path, prefix: str, golden: Sequence[
     units = {f"kernels/{kernel.name}.c": kernel.source for kernel in program.kernels}
     units |= {"entry.c": program.entry_source, **{name: runtime[name] for name in runtime if name.endswith(".c")}}
     texts = {f"src/{name}": text for name, text in runtime.items()}
-    texts |= {f"src/{name}": f'#include "{"../" * name.count("/")}symbols.h"\n\n{text}' for name, text in units.items()}
+    for name, text in units.items():
+        up = "../" * name.count("/")
+        texts[f"src/{name}"] = re.sub(r'^#include "', f'#include "{up}', f'#include "symbols.h"\n\n{text}', flags=re.M)
 
     inputs, outputs = _ports("in", manifest.inputs), _ports("out", manifest.outputs)
     ports = [*inputs, *outputs]

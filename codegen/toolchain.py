@@ -31,7 +31,9 @@ class Toolchain:
     def compile(self, name: str, source: str, headers: Mapping[str, str] | None = None, debug: bool = False) -> bytes:
         """An object file. `name` is what messages and debuggers call the source."""
         options = ["-O0", "-g"] if debug else []
-        files = {path: text.encode() for path, text in {name: source, **(headers or {})}.items()}
+        # A source without includes of ours keeps its cache entry when they change.
+        included = headers if headers and '#include "' in source else {}
+        files = {path: text.encode() for path, text in {name: source, **included}.items()}
         return self._run([*options, "-pipe", "-c", "-x", "c", name], files, f"compile {name}")
 
     def link(self, objects: Sequence[bytes]) -> bytes:
