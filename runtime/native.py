@@ -64,7 +64,7 @@ def close_library(library: ctypes.CDLL) -> None:
     _ctypes.dlclose(library._handle)
 
 
-class _Context(ctypes.Structure):
+class Context(ctypes.Structure):
     """`afe_context` of afe_runtime.h."""
 
     _fields_ = (
@@ -86,7 +86,7 @@ class Workspace:
         self.arena = allocate(package.manifest.arena_bytes)
         self.scratch = allocate(scratch_bytes * threads)
         memory = (package.files[WEIGHTS], self.arena, self.scratch)
-        self.context = _Context(*(block.ctypes.data for block in memory), scratch_bytes, pool)
+        self.context = Context(*(block.ctypes.data for block in memory), scratch_bytes, pool)
         self.address = ctypes.addressof(self.context)
 
 
@@ -105,7 +105,7 @@ class NativeCode:
         memory = allocate(library.afe_pool_bytes(threads))
         self._pool = library.afe_pool_start(ctypes.c_void_p(memory.ctypes.data), threads)
         # Not at exit, when a daemon thread may still be in a kernel.
-        weakref.finalize(self, _close, library, self._pool, memory).atexit = False
+        weakref.finalize(self, close_pool_and_library, library, self._pool, memory).atexit = False
         self.process = os.getpid()
         self.steps = {step.function: self._bind(step) for step in package.manifest.steps if step.native}
         self._idle: list[Workspace] = []
@@ -136,6 +136,6 @@ class NativeCode:
         return run
 
 
-def _close(library: ctypes.CDLL, pool: int | None, _pool_memory: object) -> None:
+def close_pool_and_library(library: ctypes.CDLL, pool: int | None, _pool_memory: object) -> None:
     library.afe_pool_stop(ctypes.c_void_p(pool))
     close_library(library)
