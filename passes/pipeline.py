@@ -20,6 +20,7 @@ from .partition import PartitionPass
 from .plan_memory import PlanMemoryPass
 from .quantize import QuantizePass
 from .split_padding import SplitPaddingPass
+from .split_sums import SplitSumsPass
 
 SIMPLIFY: tuple[type[ModulePass], ...] = (
     FoldPass,
@@ -35,6 +36,7 @@ QUANTIZE: tuple[type[ModulePass], ...] = (
 LOWER: tuple[type[ModulePass], ...] = (
     PartitionPass,
     DecomposePass,
+    SplitSumsPass,
     SplitPaddingPass,
     FusePass,
     AssignLayoutsPass,  # Before mapping: which loops can collapse depends on the strides.
