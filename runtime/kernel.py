@@ -1,0 +1,120 @@
+"""Calling a kernel that `dsl.build` made."""
+
+import ctypes
+import weakref
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..errors import InputError
+from .feeds import conform, describe
+from .manifest import Tensor
+from .memory import allocate
+from .native import Context, close_pool_and_library, open_library
+
+FORMAT = 1
+"""Of the description, and of the way that the object's functions are called."""
+
+
+def packed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Of bools in bytes. Element i of the last axis is bit i % 8 of byte i // 8, and each row starts a new byte."""
+    *rows, length = shape or (1,)
+    return (*rows, -(-length // 8))
+
+
+@dataclass(frozen=True)
+class Argument(Tensor):
+    role: str
+    """"input" or "output"."""
+    packed: bool
+    """Whether it is bools, kept in a bit each."""
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return packed_shape(self.shape) if self.packed else self.shape
+
+    @property
+    def stored_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8 if self.packed else self.dtype)
+
+    @property
+    def bytes(self) -> int:
+        return prod(self.stored_shape) * self.stored_dtype.itemsize
+
+    def store(self, value: ArrayLike) -> NDArray[Any]:
+        array = conform(self, value)
+        return np.ascontiguousarray(np.packbits(np.atleast_1d(array), -1, "little")) if self.packed else array
+
+    def restore(self, stored: NDArray[Any]) -> NDArray[Any]:
+        if not self.packed:
+            return stored
+        return np.unpackbits(stored, -1, (self.shape or (1,))[-1], "little").view(bool).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a caller needs from the `.json`."""
+
+    name: str
+    function: str
+    arguments: tuple[Argument, ...]
+    blocks: int
+    workspace_bytes: int
+    scratch_bytes: int
+
+
+class _Memory:
+    """For one call at a time."""
+
+    def __init__(self, description: Description, threads: int, pool: int | None) -> None:
+        self._blocks = allocate(description.workspace_bytes), allocate(description.scratch_bytes * threads)
+        self.workspace, scratch = (block.ctypes.data for block in self._blocks)
+        self.context = Context(scratch=scratch, scratch_bytes=description.scratch_bytes, pool=pool)
+
+
+class LoadedKernel:
+    """Takes the input arrays in the order of `tensor_list`, and returns a list of the outputs. Calls may overlap."""
+
+    def __init__(self, description: Description, library: bytes, threads: int) -> None:
+        """The library holds the kernel's object and the C runtime."""
+        self._description, self._threads = description, min(threads, description.blocks)
+        self.inputs = tuple(argument for argument in description.arguments if argument.role == "input")
+        self.outputs = tuple(argument for argument in description.arguments if argument.role == "output")
+        code = open_library(library)
+        code.afe_pool_bytes.restype = ctypes.c_size_t
+        code.afe_pool_start.restype = ctypes.c_void_p
+        memory = allocate(code.afe_pool_bytes(self._threads))
+        self._pool = code.afe_pool_start(ctypes.c_void_p(memory.ctypes.data), self._threads)
+        weakref.finalize(self, close_pool_and_library, code, self._pool, memory).atexit = False
+        self._function, self._launch = code[description.function], code.afe_launch
+        self._function.argtypes = [ctypes.c_void_p] * 4
+        self._pointers = ctypes.c_void_p * len(description.arguments)
+        self._idle: list[_Memory] = []
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(describe, tensors)) for tensors in (self.inputs, self.outputs))
+        return f"<kernel {self._description.name} from {inputs or 'nothing'} to {outputs}>"
+
+    def __call__(self, *inputs: ArrayLike) -> list[NDArray[Any]]:
+        if len(inputs) != len(self.inputs):
+            raise InputError(f"{self!r} takes {len(self.inputs)} arrays, one argument each, but got {len(inputs)}")
+        given, arguments = iter(inputs), self._description.arguments
+        arrays = [
+            argument.store(next(given))
+            if argument.role == "input"
+            else np.empty(argument.stored_shape, argument.stored_dtype)
+            for argument in arguments
+        ]
+        try:
+            memory = self._idle.pop()
+        except IndexError:
+            memory = _Memory(self._description, self._threads, self._pool)
+        pointers = self._pointers(*[array.ctypes.data for array in arrays])
+        status = self._function(pointers, memory.workspace, self._launch, ctypes.addressof(memory.context))
+        self._idle.append(memory)
+        if status:
+            raise InputError(f"an index is out of range in the kernel {self._description.name}. Check its inputs")
+        return [a.restore(array) for a, array in zip(arguments, arrays, strict=True) if a.role == "output"]
