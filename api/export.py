@@ -26,8 +26,9 @@ from ..passes.integer_forms import compact
 OPSET, IR_VERSION = 19, 9
 
 _SAME = "add sub mul div pow max min neg abs round erf sqrt exp log floor ceil equal less sin cos tan sinh cosh tanh"
-_FUNCTIONS = {name: name.title() for name in (*_SAME.split(), "asin", "acos", "atan", "asinh", "acosh", "atanh")}
-_FUNCTIONS |= {"larger": "Max", "smaller": "Min", "select": "Where", "less_equal": "LessOrEqual"}
+_RENAMED = {"larger": "Max", "smaller": "Min", "select": "Where", "less_equal": "LessOrEqual"}
+_INVERSES = ("asin", "acos", "atan", "asinh", "acosh", "atanh")
+_FUNCTIONS = {name: name.title() for name in (*_SAME.split(), *_INVERSES)} | _RENAMED
 _LOGIC = ("and", "or", "xor", "not")
 _REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 

@@ -56,6 +56,10 @@ class Int8Options:
         return Pixels(np.ravel(self.mean).tolist(), np.ravel(self.std).tolist(), self.bgr)
 
 
+def _silent(activity: str) -> None:
+    pass
+
+
 def quantize_module(
     module: ModuleOp,
     options: Int8Options,
@@ -67,7 +71,7 @@ def quantize_module(
     """Brings a simplified model to QDQ form, if there is calibration data. With `measure`, tells what that cost."""
     if options.calibration is None:
         return None
-    block, progress = body(module), progress or (lambda activity: None)
+    block, progress = body(module), progress or _silent
     if not layers(block):
         add_notice(module, "the calibration data is not used: there is no float32 convolution or matmul to quantize")
         return None

@@ -32,7 +32,7 @@ class Samples:
         self.skipped: list[Path] = []
         leading = {tensor.shape[:1] for tensor in inputs}
         is_batched = len(leading) == 1 and all(len(tensor.shape) > 1 for tensor in inputs)
-        self._batch = max(leading.pop()[0], 1) if is_batched else 1
+        self._batch = max(inputs[0].shape[0], 1) if is_batched else 1
         self._items = [replace(tensor, shape=(1, *tensor.shape[1:])) if is_batched else tensor for tensor in inputs]
 
     def __iter__(self) -> Iterator[tuple[str, Sample]]:

@@ -224,7 +224,7 @@ def _moved(build: GraphBuilder, op: Primitive, form: Form) -> Form | None:
     if isinstance(op, ViewOp | GatherOp):
         if len(others) < len(op.inputs[1:]) and any(array.ndim for array in arrays):
             return None
-    elif len(form.terms) > 1 or form.terms[0].grid is None or form.offset.ndim:
+    elif len(form.terms) > 1 or not all(term.grid for term in form.terms) or form.offset.ndim:
         return None
 
     def move(array: Array) -> Array:

@@ -105,7 +105,7 @@ class Plan:
 
     def __init__(self, block: Block, quantized: Collection[Operation], kept: Collection[Operation] = ()):
         """`quantized` are the layers to quantize, and `kept` any other ops that must stay in float."""
-        self._position = {op: position for position, op in enumerate(block.ops)}
+        self._position: dict[Operation | Block, int] = {op: position for position, op in enumerate(block.ops)}
         self._kept = kept
         self._tables: dict[Operation, tuple[SSAValue, list[Operation]]] = {}
         self.roles: dict[Operation, Role] = dict.fromkeys(quantized, Role.LAYER)
@@ -142,7 +142,7 @@ class Plan:
         frontier: set[SSAValue] = {last.result}
         inner: list[Operation] = []
         while True:
-            value = max(frontier, key=lambda value: self._position.get(value.owner, -1))  # pyright: ignore
+            value = max(frontier, key=lambda value: self._position.get(value.owner, -1))
             op = value.owner
             if not isinstance(op, ElementwiseOp) or op.FUNCTION in _NORMALISING or op in self._kept:
                 return found

@@ -20,7 +20,7 @@ FLOAT32 = np.dtype(np.float32)
 
 
 def is_byte(value: SSAValue) -> bool:
-    return dtype_of(value) in (np.int8, np.uint8)
+    return dtype_of(value).name in ("int8", "uint8")
 
 
 @irdl_op_definition

@@ -1,0 +1,81 @@
+"""Real models in int8."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from PIL import Image
+
+import afe
+from support import assert_close, model_path, onnxruntime_outputs
+from support.int8 import conversions, float_layers, integer_module, quantized_by_onnxruntime, sqnr
+
+pytestmark = pytest.mark.slow
+data = pytest.importorskip("skimage.data")
+
+
+def crops(names, count):
+    """Bytes, [1, 224, 224, 3]."""
+    generator = np.random.default_rng(0)
+    for number in range(count):
+        image = Image.fromarray(getattr(data, names[number % len(names)])()).convert("RGB")
+        side = int(min(image.size) * generator.uniform(0.6, 1))
+        left, top = (int(generator.integers(size - side + 1)) for size in image.size)
+        yield np.asarray(image.resize((224, 224), box=(left, top, left + side, top + side)))[None]
+
+
+def photographs(model, names, count):
+    name = model.graph.input[0].name
+    return [{name: np.ascontiguousarray(x.transpose(0, 3, 1, 2) / 64 - 1.8, np.float32)} for x in crops(names, count)]
+
+
+SEEN, UNSEEN = ("astronaut", "coffee", "rocket", "camera"), ("chelsea", "coins", "retina", "brick")
+
+
+@pytest.mark.parametrize("name", ["resnet18", "efficientnet-lite0"])
+def test_closer_to_float_than_onnxruntime_and_bit_exact(name, tmp_path):
+    source = onnx.load(model_path(name))
+    calibration, feeds = photographs(source, SEEN, 8), photographs(source, UNSEEN, 4)
+    module = integer_module(source, calibration)
+    assert (conversions(module), float_layers(module)) == ((1, 1), [])
+    model = afe.compile(module, strict=True)
+    assert_close(model.run(feeds[0]), model.interpret(feeds[0]), tolerance=0)
+    rival = quantized_by_onnxruntime(source, tmp_path, calibration, per_channel=True)
+    exact, theirs = (np.array([onnxruntime_outputs(m, feed) for feed in feeds]) for m in (source, rival))
+    assert sqnr(np.array([model.run(feed) for feed in feeds]), exact) > sqnr(theirs, exact)
+
+
+def adopted(name, folder):
+    generator = np.random.default_rng(0)
+    if name.startswith("resnet18"):
+        source = onnx.load(model_path("resnet18"))
+        # Seven bits of weight, so that ONNX Runtime's integer kernels cannot saturate.
+        options = {"form": name.partition("-")[2], "per_channel": True, "reduce_range": True}
+        return quantized_by_onnxruntime(source, folder, photographs(source, SEEN, 4), **options), photographs(source, UNSEEN, 8)
+    model = onnx.load(model_path(name))
+    names = [value.name for value in model.graph.input]
+    if name == "mobilenetv2-qdq":
+        return model, [{names[0]: x} for x in crops(SEEN + UNSEEN, 24)]
+    if name == "tiny-kws-qdq":
+        return model, [{names[0]: generator.integers(40, 120, (1, 49, 10, 1), np.int8)} for _ in range(24)]
+    ones = np.ones((1, 32), np.int64)
+    rest = {"attention_mask": ones, "token_type_ids": 0 * ones}
+    return model, [{"input_ids": generator.integers(1000, 30000, ones.shape), **rest} for _ in range(8)]
+
+
+@pytest.mark.parametrize(
+    "name", ["mobilenetv2-qdq", "tiny-kws-qdq", "minilm-dynamic-int8", "resnet18-QDQ", "resnet18-QOperator"]
+)
+def test_as_close_to_onnxruntime_as_it_is_to_itself(name, tmp_path):
+    """A tie that is rounded the other way spreads through later layers, so no two runs agree exactly."""
+    source, feeds = adopted(name, tmp_path)
+    model = afe.compile(source, shapes={key: array.shape for key, array in feeds[0].items()}, strict=True)
+    optimised = onnxruntime.InferenceSession(source.SerializeToString(), providers=["CPUExecutionProvider"])
+    exact = np.array([onnxruntime_outputs(source, feed)[0] for feed in feeds], float)
+    theirs = np.array([optimised.run(None, feed)[0] for feed in feeds], float)
+    ours = np.array([model.run(feed)[0] for feed in feeds], float)
+    step = np.diff(np.unique(exact)).min()
+    print(f"{name}: afe {sqnr(ours, exact):.1f} dB, ONNX Runtime {sqnr(theirs, exact):.1f} dB", np.abs(ours - exact).max() / step, np.abs(theirs - exact).max() / step)
+    assert np.abs(ours - exact).max() <= 1.01 * step or sqnr(ours, exact) >= sqnr(theirs, exact)
+    if "dynamic" not in name:
+        assert_close(model.run(feeds[0]), model.interpret(feeds[0]), tolerance=0)
