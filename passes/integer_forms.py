@@ -117,7 +117,9 @@ class Form:
         if mine is None or theirs is None or not np.allclose(mine.multiplier, theirs.multiplier, rtol=1e-6, atol=0):
             return None
         bias = mine.bias + theirs.bias + np.asarray(constant_value(theirs.value))
-        return Form.of(mine.value, bias, mine.multiplier) if np.abs(bias).max() <= LARGEST_BIAS else None
+        # A dead channel's bias can fill int32, which would leave the sums no room.
+        excess = np.where(np.abs(bias) > LARGEST_BIAS, bias, 0)
+        return replace(Form.of(mine.value, bias - excess, mine.multiplier), offset=compact(excess * mine.multiplier))
 
     def _shifted(self, addend: Array) -> "Form | None":
         if not np.isfinite(addend).all() or (self.is_clamped and addend.ndim):
@@ -198,7 +200,8 @@ def _contraction(build: GraphBuilder, op: ConvOp | MatmulOp, x: Term, weights: T
         sums, bias = centered_matmul(build, *operands)
     if (known := constant_value(bias)) is None:
         sums, known = build.apply("add", sums, bias), np.zeros(())
-    return Form.of(sums, known, x.multiplier * weights.multiplier)
+    # Rounded as ONNX Runtime's integer kernels round it, so that results agree even beside a tie.
+    return Form.of(sums, known, np.asarray(x.multiplier * weights.multiplier, FLOAT32))
 
 
 def _sum(build: GraphBuilder, op: PoolOp | ReduceOp, x: Term) -> Form | None:

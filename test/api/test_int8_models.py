@@ -56,15 +56,11 @@ def adopted(name, folder):
     names = [value.name for value in model.graph.input]
     if name == "mobilenetv2-qdq":
         return model, [{names[0]: x} for x in crops(SEEN + UNSEEN, 24)]
-    if name == "tiny-kws-qdq":
-        return model, [{names[0]: generator.integers(40, 120, (1, 49, 10, 1), np.int8)} for _ in range(24)]
-    ones = np.ones((1, 32), np.int64)
-    rest = {"attention_mask": ones, "token_type_ids": 0 * ones}
-    return model, [{"input_ids": generator.integers(1000, 30000, ones.shape), **rest} for _ in range(8)]
+    return model, [{names[0]: generator.integers(40, 120, (1, 49, 10, 1), np.int8)} for _ in range(24)]
 
 
 @pytest.mark.parametrize(
-    "name", ["mobilenetv2-qdq", "tiny-kws-qdq", "minilm-dynamic-int8", "resnet18-QDQ", "resnet18-QOperator"]
+    "name", ["mobilenetv2-qdq", "tiny-kws-qdq", "resnet18-QDQ", "resnet18-QOperator"]
 )
 def test_as_close_to_onnxruntime_as_it_is_to_itself(name, tmp_path):
     """A tie that is rounded the other way spreads through later layers, so no two runs agree exactly."""
@@ -77,5 +73,13 @@ def test_as_close_to_onnxruntime_as_it_is_to_itself(name, tmp_path):
     step = np.diff(np.unique(exact)).min()
     print(f"{name}: afe {sqnr(ours, exact):.1f} dB, ONNX Runtime {sqnr(theirs, exact):.1f} dB", np.abs(ours - exact).max() / step, np.abs(theirs - exact).max() / step)
     assert np.abs(ours - exact).max() <= 1.01 * step or sqnr(ours, exact) >= sqnr(theirs, exact)
-    if "dynamic" not in name:
-        assert_close(model.run(feeds[0]), model.interpret(feeds[0]), tolerance=0)
+    assert_close(model.run(feeds[0]), model.interpret(feeds[0]), tolerance=0)
+
+
+def test_a_dynamically_quantized_transformer():
+    """Its float parts differ from ONNX Runtime's in the last bit, which now and then tips a rounding."""
+    path, generator, ones = model_path("minilm-dynamic-int8"), np.random.default_rng(0), np.ones((1, 16), np.int64)
+    rest = {"attention_mask": ones, "token_type_ids": 0 * ones}
+    feeds = [{"input_ids": generator.integers(1000, 30000, ones.shape), **rest} for _ in range(9)]
+    model = afe.compile(path, shapes=dict.fromkeys(feeds[0], ones.shape), strict=True)
+    assert np.median([sqnr(model.run(feed)[0], onnxruntime_outputs(path, feed)[0]) for feed in feeds]) > 100

@@ -197,3 +197,13 @@ def test_dynamic_quantization(layer, tmp_path):
     quantization.quantize_dynamic(tmp_path / "float.onnx", path, weight_type=quantization.QuantType.QUInt8)
     assert not float_layers(integer_module(path))
     assert sqnr(afe.compile(path, strict=True).run(feeds)[0], onnxruntime_outputs(path, feeds)[0]) > 100
+
+
+def test_a_bias_that_fills_int32_does_not_wrap():
+    feeds = {"x": np.full((1, 4), 200, np.uint8)}
+    nodes = """
+        a = DequantizeLinear(x, one) b = DequantizeLinear(w, scales) c = DequantizeLinear <axis = 0> (bias, scales)
+        m = MatMul(a, b) s = Add(m, c) y = QuantizeLinear(s, one)"""
+    constants = {"w": np.full((4, 2), 100, np.int8), "bias": np.array([2**31 - 1, -5000], np.int32)}
+    model = model_of(nodes, feeds, one=1.0, scales=[2.0**-25, 1e-3], **constants)
+    assert interpret(integer_module(model), [feeds["x"]])[0].tolist() == [[64, 75]]
