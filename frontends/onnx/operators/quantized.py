@@ -1,9 +1,11 @@
 """Quantized operators. Each with scales imports as dequantize, the float operator, quantize, as a QDQ model has it."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 from xdsl.ir import SSAValue
 
 from ....dialects.graph import DequantizeOp, QuantizeOp
@@ -16,10 +18,12 @@ from ..registry import find_operator, operator
 MICROSOFT = "com.microsoft"
 
 
-def _float_operator(name: str, opset: int = 13) -> Callable[..., SSAValue]:
-    found = find_operator("", name, opset)
+def _call(g: Context, name: str, *inputs: SSAValue | None, opset: int = 13, **attributes: Any) -> SSAValue:
+    """A standard operator, as a part of this node."""
+    inner, found = copy(g), find_operator("", name, opset)
     assert found is not None
-    return found.function
+    inner.node, inner.opset = NodeProto(op_type=name, output=g.node.output), opset
+    return found.function(inner, *inputs, **attributes)
 
 
 def _fitted(g: Context, parameter: SSAValue, shape: Shape, axis: int, block_size: int = 0) -> SSAValue:
@@ -119,7 +123,7 @@ def conv_integer(
     """The input's zero point, which the padding holds, is seldom known at compile time. So it is subtracted first."""
     x = centered(g, x, _fitted(g, x_zero, shape_of(x), 1)) if x_zero else x
     w = centered(g, w, _fitted(g, w_zero, shape_of(w), 0)) if w_zero else w
-    return _float_operator("Conv")(g, x, w, **attributes)
+    return _call(g, "Conv", x, w, **attributes)
 
 
 def _dequantize_bias(g: Context, bias: SSAValue, x_scale: SSAValue, w_scale: SSAValue) -> SSAValue:
@@ -152,7 +156,7 @@ def qlinear_conv(
 ) -> SSAValue:
     x, w = dequantize(g, x, x_scale, x_zero), dequantize(g, w, w_scale, w_zero, axis=0)
     bias = bias and _dequantize_bias(g, bias, x_scale, w_scale)
-    y = _in_layout(g, x, channels_last, lambda x: _float_operator("Conv")(g, x, w, bias, **attributes))
+    y = _in_layout(g, x, channels_last, lambda x: _call(g, "Conv", x, w, bias, **attributes))
     return quantize(g, y, y_scale, y_zero)
 
 
@@ -170,7 +174,7 @@ def qlinear_matmul(
 ) -> SSAValue:
     a_scale, b_scale, y_scale = (g.cast(scale, np.float32) for scale in (a_scale, b_scale, y_scale))
     a = g.add(DequantizeOp(a, _per_row(g, a_scale), _per_row(g, a_zero)))
-    y = _float_operator("MatMul")(g, a, g.add(DequantizeOp(b, b_scale, b_zero)))
+    y = _call(g, "MatMul", a, g.add(DequantizeOp(b, b_scale, b_zero)))
     return g.add(QuantizeOp(y, _per_row(g, y_scale), _per_row(g, y_zero)))
 
 
@@ -192,7 +196,7 @@ def qgemm(
     transB: int = 0,
 ) -> SSAValue:
     a, b = dequantize(g, a, a_scale, a_zero), dequantize(g, b, b_scale, b_zero, axis=0 if transB else 1)
-    y = _float_operator("Gemm")(g, a, b, transA=transA, transB=transB)
+    y = _call(g, "Gemm", a, b, transA=transA, transB=transB)
     if c is not None:
         y = g.apply(
             "add", y, _dequantize_bias(g, g.broadcast(c, (*shape_of(c)[:-1], shape_of(y)[1])), a_scale, b_scale)
@@ -247,8 +251,8 @@ def qlinear_unary(
     opset: int = 13,
     **attributes: Any,
 ) -> SSAValue:
-    function = _float_operator(g.node.op_type.removeprefix("QLinear"), opset)
-    y = _in_layout(g, dequantize(g, x, x_scale, x_zero), channels_last, lambda x: function(g, x, **attributes))
+    name, real = g.node.op_type.removeprefix("QLinear"), dequantize(g, x, x_scale, x_zero)
+    y = _in_layout(g, real, channels_last, lambda x: _call(g, name, x, opset=opset, **attributes))
     return quantize(g, y, y_scale, y_zero or g.constant(0, dtype_of(x)))
 
 
