@@ -85,6 +85,11 @@ def _on_other_axes(op: Primitive, inputs: list[SSAValue], axes: Sequence[int]) -
             return op.rebuilt(inputs)
 
 
+def _moves_rows(op: GatherOp) -> bool:
+    """One index then serves whole vectors, which it could not if the gathered axis were the last."""
+    return shape_of(op.inputs[1])[-1] == 1 < op.shape[-1]
+
+
 @rule(Primitive)
 def sink_transpose(op: Primitive, build: GraphBuilder) -> SSAValue | None:
     """Only where no new transpose appears on another operand, so that sinking ends."""
@@ -96,6 +101,8 @@ def sink_transpose(op: Primitive, build: GraphBuilder) -> SSAValue | None:
         return None
     axes = max(transposes, key=lambda transpose: size_of(transpose.result)).axes.data
     back = _inverse(axes)
+    if isinstance(op, GatherOp) and _moves_rows(op) and axes[op.axis.data] == len(axes) - 1:
+        return None
     for value in op.inputs:
         is_foldable = isinstance(value.owner, ConstantOp) and value.owner.blob.is_bound
         if not is_foldable and _free_source(value, back) is None:
