@@ -56,16 +56,16 @@ def run_passes(
     module: ModuleOp,
     passes: Iterable[ModulePass],
     before: Callable[[str], None] | None = None,
-    after: Callable[[str], None] | None = None,
+    after: Callable[[str, ModuleOp], None] | None = None,
 ) -> None:
-    """`before` and `after` are told each pass's name."""
+    """`before` and `after` are told each pass's name, and `after` sees the module."""
     context = make_context()
     for step in passes:
         if before is not None:
             before(step.name)
         step.apply(context, module)
         if after is not None:
-            after(step.name)
+            after(step.name, module)
 
 
 def compile_program(
@@ -77,6 +77,7 @@ def compile_program(
     outputs: Sequence[str] | None = None,
     batch_size: int | None = None,
     progress: Callable[[str], None] | None = None,
+    after: Callable[[str, ModuleOp], None] | None = None,
     **options: Any,
 ) -> Program:
     """The `options` go to the passes that have them. IR that names its target keeps it, unless another is asked for."""
@@ -87,9 +88,11 @@ def compile_program(
     module = read_model(source, shapes=shapes, dims=dims, outputs=outputs, batch_size=batch_size)
     if not has_target(module) or target.name != "host":
         set_target(module, target)
-    run_passes(module, configured(SIMPLIFY, {}), progress)
+    if after is not None:
+        after("import", module)
+    run_passes(module, configured(SIMPLIFY, {}), progress, after)
     quantize_module(module, int8, build_for_host, progress)
-    run_passes(module, lower, progress)
+    run_passes(module, lower, progress, after)
     return emit(module)
 
 

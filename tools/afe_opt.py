@@ -74,7 +74,7 @@ def _read(args: argparse.Namespace, text: str | None) -> ModuleOp:
 
 def _process(args: argparse.Namespace, passes: list[ModulePass], text: str | None) -> str:
     module = _read(args, text)
-    run_passes(module, passes, after=lambda _: verify(module))
+    run_passes(module, passes, after=lambda _, changed: verify(changed))
     if args.emit == "c":
         program = emit(module)
         return "\n".join([*(kernel.source for kernel in program.kernels), program.entry_source])
