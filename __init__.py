@@ -11,18 +11,20 @@ from .errors import AfeError
 
 if TYPE_CHECKING:
     from .api.compile import compile
+    from .api.kernel_load import load_kernel
     from .api.quantize import quantize
     from .runtime.model import Model, load
     from .targets.backend import Backend
 
 __version__ = "0.1.0"
-__all__ = ["AfeError", "Backend", "Model", "compile", "load", "quantize", "register_operator"]
+__all__ = ["AfeError", "Backend", "Model", "compile", "load", "load_kernel", "quantize", "register_operator"]
 
 _HOMES = {
     "Backend": ".targets.backend",
     "Model": ".runtime.model",
     "compile": ".api.compile",
     "load": ".runtime.model",
+    "load_kernel": ".api.kernel_load",
     "quantize": ".api.quantize",
 }
 _SUBMODULES = ("backend", "dsl", "mapping")

@@ -19,6 +19,7 @@ from ..runtime.manifest import Manifest
 from ..runtime.model import Model, thread_count
 from ..runtime.package import read_package
 from ..targets.target import Target, load_target
+from . import kernel_settings
 from .arrays import random_feeds
 from .compiler import compile_program
 from .origin import remember_origin
@@ -61,22 +62,22 @@ def compile_package(
     target: str | os.PathLike[str] | Target = "host",
     *,
     cc: str | None = None,
-    op_debug_level: int = 0,
+    op_debug_level: int | None = None,
     progress: Progress = lambda activity, fraction: None,
     **options: Any,
 ) -> Manifest:
     """Compile straight to a folder. The `options` are those of `compile_program`."""
     # What can be refused at once is refused before the long work.
-    check_debug_level(op_debug_level)
+    level = kernel_settings.debug_level(0) if op_debug_level is None else op_debug_level
+    check_debug_level(level)
     check_destination(folder)
     target = load_target(target)
     toolchain = find_toolchain(target.cpu.isa, cc)
 
-    program = compile_program(model, target, progress=lambda activity: progress(activity, None), **options)
+    with kernel_settings.op_debug_level(op_debug_level):  # for the kernels that registered operators build
+        program = compile_program(model, target, progress=lambda activity: progress(activity, None), **options)
     progress("build kernels", 0)
-    build_package(
-        program, folder, toolchain, op_debug_level, lambda done, total: progress("build kernels", done / total)
-    )
+    build_package(program, folder, toolchain, level, lambda done, total: progress("build kernels", done / total))
     remember_origin(program.manifest, model, {**options, "cc": cc})
     return program.manifest
 

@@ -100,7 +100,6 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
         "--op-debug-level",
         type=int,
         choices=(0, 1, 2),
-        default=0,
         help="1 keeps each kernel's C and a map from its lines to nodes; 2 also builds with -O0 -g",
     )
 
