@@ -18,6 +18,7 @@ from ..runtime.interpreter import load_program
 from ..runtime.manifest import Manifest
 from ..runtime.model import Model, thread_count
 from ..runtime.package import read_package
+from ..targets.cpu import INSTRUCTION_SETS
 from ..targets.target import Target, load_target
 from . import kernel_settings
 from .arrays import random_feeds
@@ -72,10 +73,11 @@ def compile_package(
     check_debug_level(level)
     check_destination(folder)
     target = load_target(target)
-    toolchain = find_toolchain(target.cpu.isa, cc)
+    find_toolchain(target.cpu.isa, cc)
 
     with kernel_settings.op_debug_level(op_debug_level):  # for the kernels that registered operators build
         program = compile_program(model, target, progress=lambda activity: progress(activity, None), **options)
+    toolchain = find_toolchain(INSTRUCTION_SETS[program.manifest.instruction_set], cc)  # IR can name its own target
     progress("build kernels", 0)
     build_package(program, folder, toolchain, level, lambda done, total: progress("build kernels", done / total))
     remember_origin(program.manifest, model, {**options, "cc": cc})

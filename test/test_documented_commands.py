@@ -17,7 +17,8 @@ from support.networks import classifier
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("page", "programs"), [("usage.md", []), ("deployment.md", ["cmake", "aarch64-linux-gnu-gcc", "qemu-aarch64"])]
+    ("page", "programs"),
+    [("usage.md", []), ("inspecting.md", []), ("deployment.md", ["cmake", "aarch64-linux-gnu-gcc", "qemu-aarch64"])],
 )
 def test_the_guide_runs(tmp_path, page, programs):
     for name in programs:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import AfeError
 from . import commands
+from .options import load_operators
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -32,6 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     try:
+        load_operators(args)
         status = args.run_command(args) or 0
         sys.stdout.flush()
     except AfeError as error:

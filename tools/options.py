@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 import re
+import runpy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from ..errors import InputError
 
 if TYPE_CHECKING:
     from ..api.arrays import Arrays, Pixels
@@ -89,6 +92,7 @@ def int8_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def add_compile_options(parser: argparse.ArgumentParser) -> None:
     """Declare the options that `compile_options` reads."""
+    add_operators_option(parser)
     add_model_options(parser)
     add_int8_options(parser)
     add = parser.add_argument_group("compilation").add_argument
@@ -149,6 +153,19 @@ def input_feeds(args: argparse.Namespace, inputs: Sequence[Tensor]) -> Arrays:
     from ..api.arrays import read_feeds
 
     return read_feeds(inputs, args.input, pixel_options(args))
+
+
+def add_operators_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--operators", type=Path, action="append", metavar="FILE.py", help="run this first, to register operators"
+    )
+
+
+def load_operators(args: argparse.Namespace) -> None:
+    for path in getattr(args, "operators", None) or ():
+        if not path.is_file():
+            raise InputError(f"there is no file {path}. --operators takes a Python file that registers operators")
+        runpy.run_path(str(path))
 
 
 def add_origin_option(parser: argparse.ArgumentParser) -> None:

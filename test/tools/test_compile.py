@@ -101,3 +101,16 @@ def test_a_terminal_gets_a_progress_bar():
         os.close(screen)
         assert json.load(child.stdout)["fallback_nodes"] == ["/where"]
     assert b"build kernels" in shown
+
+
+def test_operators_come_from_a_file():
+    model = network("g (float[3] x) => (float[3] y) { y = test.files.Reverse (x) }")
+    model.opset_import.add(domain="test.files", version=1)
+    onnx.save(model, "custom.onnx")
+    Path("mine.py").write_text("import afe\nafe.register_operator('Reverse', lambda x: x[::-1], domain='test.files')")
+    np.save("x.npy", np.float32([1, 2, 3]))
+    assert main(["compile", "custom.onnx", "-o", "out", "--operators", "absent.py"]) == 1
+    assert main(["compile", "custom.onnx", "-o", "out", "--operators", "mine.py"]) == 0
+    command = ["run", "out", "-i", "x.npy", "-o", "y.npy", "--operators", "mine.py"]
+    subprocess.run([sys.executable, "-m", "afe", *command], check=True)
+    assert np.load("y.npy").tolist() == [3, 2, 1]

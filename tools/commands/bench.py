@@ -9,7 +9,14 @@ import time
 from pathlib import Path
 
 from ..display import counted, duration
-from ..options import add_input_options, add_json_option, add_threads_option, input_feeds, positive
+from ..options import (
+    add_input_options,
+    add_json_option,
+    add_operators_option,
+    add_threads_option,
+    input_feeds,
+    positive,
+)
 
 _WARM_UP_SECONDS = 0.2
 _SECONDS = 2
@@ -21,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_input_options(parser)
     add_threads_option(parser)
     parser.add_argument("--runs", type=positive, metavar="N", help=f"default: as many as fit in {_SECONDS} seconds")
+    add_operators_option(parser)
     add_json_option(parser)
 
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..display import progress_bar
-from ..options import add_input_options, add_json_option, add_origin_option, input_feeds
+from ..options import add_input_options, add_json_option, add_operators_option, add_origin_option, input_feeds
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-run", action="store_true", help="show estimates alone")
     add_input_options(parser)
     add_origin_option(parser)
+    add_operators_option(parser)
     add_json_option(parser)
 
 

@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..display import duration, printable, some_names
-from ..options import add_input_options, add_json_option, add_origin_option, add_threads_option, input_feeds
+from ..options import (
+    add_input_options,
+    add_json_option,
+    add_operators_option,
+    add_origin_option,
+    add_threads_option,
+    input_feeds,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     way = parser.add_mutually_exclusive_group()
     way.add_argument("--profile", action="store_true", help="measure the time of each kernel, by node name")
     way.add_argument("--interpret", action="store_true", help="use the interpreter instead of the kernels")
+    add_operators_option(parser)
     add_json_option(parser)
 
 
