@@ -18,9 +18,11 @@ from .nest import SpatialMapping, TemporalMapping, to_schedule
 from .objective import OBJECTIVES, Objective, rank
 from .spatial import reduce_spatial
 from .spatial_search import propose
-from .temporal_search import Found, best, lower_bound, search, search_loma, sketch
+from .temporal_search import Found, best, lower_bound, search, search_boundaries, search_loma, sketch
 
 DEFAULT_LPF_LIMIT = 6
+MOST_LOOPS = 8
+"""LOMA needs a factor for each loop, so with more than this it would take minutes to give the search one start."""
 FINALISTS = 2
 """The spatial mappings that get a full search."""
 
@@ -154,6 +156,10 @@ class Mapper:
         options, pins = self.options, constraints_from_pins(request.pins, model.trips)
         if options.engine == "auto" and options.objective == "energy" and not pins:
             return search(model, options.objective, None)
+        ordering = [(pin.loop, pin.size) for pin in pins if pin.size]
+        is_sized = options.engine == "auto" and pins and len(ordering) == len(pins)
+        if is_sized and (found := search_boundaries(model, options.objective, ordering)):
+            return found
         engine = LomaEngine(
             accelerator=self.accelerator,
             layer=model.layer,
@@ -164,6 +170,12 @@ class Mapper:
             cost_model_name=options.cost_model,
         )
         engine.set_constraints(pins)
+        if (
+            options.engine == "auto"
+            and not pins
+            and len(engine.temporal_loop_dim_size) > max(MOST_LOOPS, options.lpf_limit)
+        ):
+            return search(model, options.objective, None)
         try:
             start = search_loma(engine, options.objective)
         except MappingError:

@@ -151,7 +151,7 @@ class Placement:
     def energy(self) -> Array:
         """Infinite for a mapping that is not legal."""
         model = self.tables.model
-        energy = np.full(self.batch.size, model.layer.macs * model.accelerator.mac_energy)
+        energy = np.full(self.batch.size, model.layer.macs * model.accelerator.mac_energy, float)
         for tables, entries in zip(self.tables.energies, self.entries, strict=True):
             for table, entry in zip(tables, entries, strict=True):
                 energy += look_up(table, entry)

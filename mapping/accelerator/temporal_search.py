@@ -18,7 +18,7 @@ from .executable import ExecutableModel
 from .grid import Array, Grid
 from .loma import LomaEngine
 from .model import CostModel
-from .nest import Factor, TemporalMapping
+from .nest import Factor, TemporalMapping, extent
 from .objective import Objective, best_of, rank
 from .paths import Costs, Ends, PathFinder
 from .tables import Batch, Tables, join
@@ -64,25 +64,51 @@ def search(
     found, bounds = [start] if start else [], list[float]()
     for factors in factorings:
         tables = Tables(model, Grid.lattice(factors, model.layer.sizes))
-        check_room(tables)
         given = _split(tables, start.mapping) if start else None
-        if pins and not (start and given):
+        if pins and not given:  # the lattice is coarsened, and the pinned loops are not on it
             return replace(found[0], bound=lower_bound(model, objective))
         ends = _ends(start.mapping, given, pins) if start and given else Ends()
-        finder, starts, least_energy = PathFinder(tables, ends), [given] if given else [], 0.0
-        if objective != "latency":
-            frugal, least_energy = finder.cheapest(tables.energies, MAX_SOLVES if objective == "energy" else 8)
-            least_energy += model.layer.macs * model.accelerator.mac_energy
-            starts += [frugal] if frugal else []
-        if objective != "energy" or not starts:
-            starts += _starts(finder, objective)
-        if starts:
-            rounds = 3 if objective == "energy" else 24  # energy is settled, and only its ties are left
-            found.append(_best_in(tables, descend(tables, join(starts), objective, ends, rounds), objective))
-        bounds.append(rank(objective, least_energy, model.least_cycles(tables))[0])
-    if not (found := [x for x in found if x.energy < np.inf]):
-        raise MappingError("its tiles fit each memory alone, but no ordering fits them all")
-    return replace(best(found, objective), bound=min(bounds))
+        result, bound = _search_lattice(tables, objective, ends, given)
+        found += result
+        bounds.append(bound)
+    return _conclude(found, objective, min(bounds))
+
+
+def search_boundaries(model: CostModel, objective: Objective, ordering: Sequence[Factor]) -> Found | None:
+    """The best boundaries for an ordering. None if it is not the whole of one, or has too many factors."""
+    given = {loop: extent(ordering, loop) for loop in model.trips}
+    is_ragged = isinstance(model, ExecutableModel) and all(n <= given[x] < 2 * n for x, n in model.trips.items())
+    if given != model.trips and not is_ragged:
+        return None
+    primes = [(loop, prime) for loop, size in ordering for prime in prime_factors(size)]
+    if len(_factors(given)) < len(primes):
+        return None
+    tables = Tables(model, Grid.lattice(primes, model.layer.sizes))
+    found, bound = _search_lattice(tables, objective, Ends(tuple(map(tables.grid.factors.index, primes))), None)
+    return _conclude(found, objective, bound)
+
+
+def _search_lattice(tables: Tables, objective: Objective, ends: Ends, given: Batch | None) -> tuple[list[Found], float]:
+    """The best mapping on one lattice, if it has any, and a lower bound."""
+    check_room(tables)
+    model, finder, starts, least_energy = tables.model, PathFinder(tables, ends), [given] if given else [], 0.0
+    if objective != "latency":
+        frugal, least_energy = finder.cheapest(tables.energies, MAX_SOLVES if objective == "energy" else 8)
+        least_energy += model.layer.macs * model.accelerator.mac_energy
+        starts += [frugal] if frugal else []
+    if objective != "energy" or not starts:
+        starts += _starts(finder, objective)
+    rounds = 3 if objective == "energy" else 24  # energy is settled, and only its ties are left
+    found = [_best_in(tables, descend(tables, join(starts), objective, ends, rounds), objective)] if starts else []
+    return [x for x in found if x.energy < np.inf], rank(objective, least_energy, model.least_cycles(tables))[0]
+
+
+def _conclude(found: list[Found], objective: Objective, bound: float) -> Found:
+    if not found:
+        raise MappingError(
+            "its tiles fit each memory alone, but no allowed ordering fits them all and finishes its sums"
+        )
+    return replace(best(found, objective), bound=bound)
 
 
 def sketch(model: CostModel, objective: Objective, to_beat: float) -> Found | None:

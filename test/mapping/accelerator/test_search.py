@@ -144,3 +144,18 @@ def test_a_layer_that_fits_nowhere_names_the_memory_and_the_bits():
     )
     with pytest.raises(MappingError, match=message):
         map_layer(Layer.matmul(1 << 15, 1 << 15, 1 << 15, "big"), toy())
+
+
+def test_a_whole_ordering_gets_its_boundaries_searched_even_if_it_is_ragged():
+    layer, options = Layer.matmul(197, 16, 64), Options("energy")
+    free = map_layer(layer, toy(), options, Request(SPATIAL))
+    pinned = map_layer(layer, toy(), options, Request(SPATIAL, pins=free.temporal.loops))
+    assert extent(pinned.temporal.loops, "D") == 200
+    assert pinned.cost.energy == pytest.approx(free.cost.energy, rel=1e-12)
+
+
+@pytest.mark.parametrize("objective", ["latency", "energy", "edp"])
+def test_hardware_with_no_energies(objective):
+    memories = tuple(replace(memory, read_energy=0, write_energy=0) for memory in toy().memories)
+    cost = map_layer(CONV, replace(toy(), mac_energy=0, memories=memories), Options(objective), Request(SPATIAL)).cost
+    assert (cost.energy, cost.steps) == (0, CONV.macs / 16)
