@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Attribute, Dialect, SSAValue
 from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def
 
+from ..mapping.layout import Layout
 from ..mapping.space import DType
 from ..mapping.tessellation import (
     LANES,
@@ -29,6 +30,7 @@ from ..mapping.tessellation import (
     to_bytes,
 )
 from .graph import BitcastOp, CompositeOp, GraphBuilder
+from .graph.batching import batch_settings
 from .numbers import IntAttr, IntsAttr, Setting, WordAttr
 from .sections import PortsAttr
 from .tensors import Array, Shape, dtype_of, require, shape_of, size_of, tensor_type
@@ -163,6 +165,9 @@ class TilingOp(BoundaryOp, ABC):
     def copies(self) -> list[Copy]:
         return self.tiling.copies(shape_of(self.plain), dtype_of(self.plain).itemsize)
 
+    def addressing(self) -> Layout | None:
+        return self.tiling.addressing(shape_of(self.plain), dtype_of(self.plain).itemsize)
+
     @property
     def is_identity(self) -> bool:
         """Whether the bytes are those of the dense tensor, and perhaps some zeros after them."""
@@ -273,6 +278,14 @@ class UnpackOp(BoundaryOp):
     def decompose(self, build: GraphBuilder) -> SSAValue:
         data, dtype = slice_last(build, self.inputs[0], self.offset.data, bytes_of(self.result)), dtype_of(self.result)
         return _join_bytes(build, build.reshape(data, (*self.shape, dtype.itemsize)), len(self.shape), dtype)
+
+
+@batch_settings.register
+def _(op: BoundaryOp, stacked: Sequence[bool], factor: int) -> dict[str, IntAttr | IntsAttr] | None:
+    """Frames follow one another, and in a section each tensor's samples stay together."""
+    if isinstance(op, UnpackOp):
+        return {"offset": IntAttr(op.offset.data * factor)}
+    return None if isinstance(op, TilingOp) and len(shape_of(op.plain)) < 2 else {}
 
 
 Tessellation = Dialect("tessellation", [TessellateOp, DetessellateOp, PackOp, UnpackOp], [PortsAttr])

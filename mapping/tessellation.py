@@ -18,6 +18,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike, NDArray
 
 from ..errors import InputError
+from .layout import Layout
 
 LANES = 16
 """Channels in a block, and the bytes that a tile's size is a multiple of."""
@@ -34,7 +35,7 @@ def aligned(size: int) -> int:
 
 
 def frames_of(shape: Sequence[int]) -> tuple[int, Shape]:
-    """The number of frames, and the four sizes of one. A vector is one pixel; otherwise the first axis counts frames."""
+    """How many frames, and the four sizes of one. A vector is one pixel; otherwise the first axis counts frames."""
     leading = max(len(shape) - 4, int(len(shape) > 1))
     return prod(shape[:leading]), (1, 1, 1, 1, *shape[leading:])[-4:]
 
@@ -145,6 +146,26 @@ class Tiling:
             yield Copy(
                 outer.plain_offset + start * itemsize, outer.offset + start * width * itemsize, outer.loops + loops
             )
+
+    def addressing(self, shape: Sequence[int], itemsize: int) -> Layout | None:
+        """Where the elements lie, if two digits an axis can say so: not for byte planes, nor for ragged tiles."""
+        count, frame = frames_of(shape)
+        tile = self.sizes(frame)
+        is_ragged = any(length % size for length, size in zip(frame, tile, strict=True))
+        if is_ragged or len(shape) > 5 or (itemsize > 1 and self.channels(tile[3]) > 1):
+            return None
+        if self.cblock and LANES < tile[3] < frame[3]:
+            return None
+        lanes, row = LANES if self.cblock else self.channels(tile[3]), tile[2] * self.channels(tile[3])
+        digits = [[digit] for digit in zip(tile, (tile[1] * row, row, lanes, 1), strict=True)]
+        if tile[3] > lanes:
+            digits[3] = [(aligned(tile[3]) // LANES, tile[2] * LANES), (LANES, 1)]
+        step = self.part_bytes(tile, itemsize) // itemsize
+        for axis in reversed(TILE_ORDER):
+            digits[axis].insert(0, (frame[axis] // tile[axis], step))
+            step *= frame[axis] // tile[axis]
+        axes = [[(count, step)], *digits[5 - len(shape) :]] if len(shape) > 1 else digits[4 - len(shape) :]
+        return Layout(tuple(tuple(digit for digit in axis if digit[0] > 1) or ((1, 0),) for axis in axes))
 
     def tessellate(self, array: NDArray[Any]) -> Bytes:
         plain, result = to_bytes(array), np.zeros(self.size(array.shape, array.itemsize), np.uint8)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..mapping.layout import Layout
+from ..targets.rules import Reason
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,35 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class Packed:
+    """A tensor in a section. Its shape and type are those that the MLA sees."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Section:
+    """A buffer of bytes that an MLA stage reads or writes."""
+
+    name: str
+    size: int
+    tensors: tuple[Packed, ...]
+
+
+@dataclass(frozen=True)
 class Stage:
     stage: int
     backend: str
     """A value of `Backend`."""
     nodes: tuple[str, ...]
+    inputs: tuple[Section, ...] = ()
+    """Of an MLA stage, in the order of its arguments."""
+    outputs: tuple[Section, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -76,3 +101,5 @@ class Manifest:
     """For each thread."""
     notices: tuple[str, ...] = ()
     """What the compiler decided on the user's behalf."""
+    reasons: tuple[Reason, ...] = ()
+    """For each op that is off the MLA, has no kernel, or is pinned."""

@@ -88,3 +88,18 @@ class Rules:
     """To start an MLA stage and learn that it is done."""
     ev_bytes_per_cycle: float = 16
     apu_operations_per_cycle: float = 8
+
+    @property
+    def units(self) -> tuple[Unit, ...]:
+        return self.mla, self.ev, self.apu
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why an op is not on the MLA, or has no compiled kernel."""
+
+    nodes: tuple[str, ...]
+    operator: str
+    backend: str
+    """Where it runs instead: a value of `Backend`."""
+    text: str

@@ -12,6 +12,7 @@ from .validation import Amount, Count, Section
 ElementType = Literal[
     "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"
 ]
+Combination = Literal["add", "mul", "max", "min"]
 Whole = Annotated[int, Field(strict=True)]
 Rate = Annotated[Amount, Field(gt=0)]
 
@@ -25,27 +26,31 @@ def _among(value: object) -> Any:
     return {"among": [value]} if isinstance(value, int) else {"among": value} if isinstance(value, list) else value
 
 
-def _empty(value: object) -> object:
-    return {} if value is None else value
-
-
 class RangeSection(Section):
     min: Whole | None = None
     max: Whole | None = None
     among: Annotated[list[Whole], Field(min_length=1)] | None = None
 
 
+Types = Annotated[
+    list[ElementType],
+    Field(min_length=1),
+    BeforeValidator(_listed, json_schema_input_type=list[ElementType] | ElementType),
+]
+Combinations = Annotated[
+    list[Combination],
+    Field(min_length=1),
+    BeforeValidator(_listed, json_schema_input_type=list[Combination] | Combination),
+]
 Numbers = Annotated[RangeSection, BeforeValidator(_among, json_schema_input_type=RangeSection | list[int] | int)]
 
 
 class OperatorSection(Section):
     """Limits on an operator. One on something that the operator does not have is met."""
 
-    type: Annotated[list[ElementType], Field(min_length=1), BeforeValidator(_listed)] | None = None
+    type: Types | None = None
     """Of the operands that are not constants."""
-    by: Annotated[list[Literal["add", "mul", "max", "min"]], Field(min_length=1), BeforeValidator(_listed)] | None = (
-        None
-    )
+    by: Combinations | None = None
     """How a pool or a reduction combines elements."""
     rank: Numbers | None = None
     channels: Numbers | None = None
@@ -60,7 +65,7 @@ class OperatorSection(Section):
 
 
 class UnitSection(Section):
-    operators: dict[str, Annotated[OperatorSection | None, BeforeValidator(_empty)]] | None = None
+    operators: dict[str, OperatorSection | None] | None = None
     """All that the back end accepts; afe's defaults, if left out."""
 
 

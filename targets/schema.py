@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from .accelerator import READS, Accelerator, Direction, Memory, Port, Role
 from .cpu import INSTRUCTION_SETS
 from .document import Document, Location
+from .rules_schema import BackendsSection
 from .validation import Amount, Count, Section, validate
 
 FORMAT = 1
@@ -89,6 +90,8 @@ class TargetFile(Section):
     operational_array: ArraySection | None = None
     memories: dict[str, MemorySection] | None = None
     """By name, lowest level first."""
+    backends: BackendsSection = BackendsSection()
+    """What the MLA, the EV and the APU accept, and what they cost."""
     dataflows: Any = None
     """Accepted and ignored, as in ZigZag."""
 

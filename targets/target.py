@@ -10,6 +10,7 @@ from ..errors import TargetError
 from .accelerator import Accelerator
 from .cpu import INSTRUCTION_SETS, Cpu
 from .host import DEFAULT_L1_BYTES, DEFAULT_L2_BYTES, host_cpu
+from .rules import Rules
 
 BUNDLED = Path(__file__).parent / "bundled"
 SCHEMA = Path(__file__).parent / "target.schema.json"
@@ -23,6 +24,7 @@ class Target:
     """The application processor."""
     accelerator: Accelerator | None = None
     description: str = field(default="", compare=False)
+    rules: Rules = field(default_factory=Rules)
 
     def to_text(self) -> str:
         """One line of ASCII JSON that needs no other file and means the same on every machine."""
@@ -30,6 +32,8 @@ class Target:
         data: dict[str, Any] = {"name": self.name, "cpu": cpu}
         if self.accelerator:
             data["accelerator"] = asdict(self.accelerator)
+        if self.rules != Rules():
+            data["rules"] = asdict(self.rules)
         return json.dumps(data, separators=(",", ":"))
 
     @classmethod
@@ -37,11 +41,12 @@ class Target:
         try:
             data = json.loads(text)
             cpu = Cpu(INSTRUCTION_SETS[data["cpu"]["isa"]], int(data["cpu"]["l1_bytes"]), int(data["cpu"]["l2_bytes"]))
-            if "accelerator" not in data:
+            if "accelerator" not in data and "rules" not in data:
                 return cls(data["name"], cpu)
             from pydantic import TypeAdapter
 
-            return cls(data["name"], cpu, TypeAdapter(Accelerator).validate_python(data["accelerator"]))
+            accelerator = TypeAdapter[Accelerator | None](Accelerator | None).validate_python(data.get("accelerator"))
+            return cls(data["name"], cpu, accelerator, rules=TypeAdapter(Rules).validate_python(data.get("rules", {})))
         except (ValueError, KeyError, TypeError) as error:
             problem = f"{type(error).__name__}: {str(error).splitlines()[0]}"
             raise TargetError(f"the stored target is damaged ({problem}); give the target again") from None
@@ -65,11 +70,13 @@ def load_target(name_or_path: "str | os.PathLike[str] | Target") -> Target:
     if is_bundled and "memories" not in document.data:
         # The tests validate these, and importing the validator would double the time to start.
         return Target(document.data["name"], _cpu(**document.data["cpu"]), None, document.data["description"])
+    from .rules_schema import build_rules
     from .schema import build_accelerator, check_target_file
 
     file = check_target_file(document)
     cpu = _cpu(file.cpu.isa, file.cpu.l1_bytes, file.cpu.l2_bytes)
-    return Target(file.name, cpu, build_accelerator(file, document), file.description)
+    accelerator, rules = build_accelerator(file, document), build_rules(file.backends, document)
+    return Target(file.name, cpu, accelerator, file.description, rules)
 
 
 def _cpu(isa: str, l1_bytes: int | None = None, l2_bytes: int | None = None) -> Cpu:

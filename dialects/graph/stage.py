@@ -2,10 +2,11 @@
 
 from abc import ABC
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import FunctionType
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -17,13 +18,22 @@ from xdsl.irdl import (
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.rewriter import Rewriter
 from xdsl.traits import IsolatedFromAbove, IsTerminator, Pure, RecursiveMemoryEffect
 
+from ...errors import InputError
+from ...mapping.tessellation import PackParameters, TensorTessellateParameters
 from ...targets.backend import Backend
 from ..interfaces import Executable, Machine
 from ..numbers import IntAttr
+from ..sections import INPUTS, OUTPUTS, Port, PortsAttr, by_section
 from ..syntax import parse_value, parse_values
 from ..tensors import require, same_tensor
+from .batching import batch_block, stacked_type
+from .tuples import GetOp, item_types
+
+BATCH_SIZE = "afe.batch_size"
+"""The attribute of a module, and of its stages, that has been made to take several samples at once."""
 
 
 @irdl_op_definition
@@ -128,6 +138,70 @@ class StageOp(IRDLOperation, Executable, ABC):
     def get_type(self) -> FunctionType:
         """The type that the stage has as a node of the model."""
         return self.type
+
+    def ports(self, side: str) -> tuple[Port, ...] | None:
+        """The tensors among the stage's `INPUTS` or `OUTPUTS`, once they are tessellated."""
+        ports = self.attributes.get(side)
+        return ports.data if isinstance(ports, PortsAttr) else None
+
+    def _layouts(self, side: str) -> dict[str, TensorTessellateParameters] | None:
+        return None if (ports := self.ports(side)) is None else {port.name: port.parameters for port in ports}
+
+    def _sections(self, side: str) -> PackParameters | None:
+        if (ports := self.ports(side)) is None or not all(port.section for port in ports):
+            return None
+        return {name: [(port.id, port.parameters) for port in members] for name, members in by_section(ports).items()}
+
+    @property
+    def tessellate_parameters(self) -> dict[str, TensorTessellateParameters] | None:
+        """Of each input, by name. Like the next three, None off the MLA, and until the pass that decides it has run."""
+        return self._layouts(INPUTS)
+
+    @property
+    def detessellate_parameters(self) -> dict[str, TensorTessellateParameters] | None:
+        return self._layouts(OUTPUTS)
+
+    @property
+    def pack_parameters(self) -> PackParameters | None:
+        return self._sections(INPUTS)
+
+    @property
+    def unpack_parameters(self) -> PackParameters | None:
+        return self._sections(OUTPUTS)
+
+    @property
+    def batch_size(self) -> int:
+        """How many samples it takes at once, where a sample is what the model was imported to take."""
+        size = self.attributes.get(BATCH_SIZE)
+        return size.data if isinstance(size, IntAttr) else 1
+
+    def set_batch_size(self, batch_size: int) -> None:
+        """Take and give this many samples, along the first axis of each tensor. Later passes map the stage for them.
+
+        The model is valid again once its inputs, and all its stages, have the same batch size.
+        """
+        factor, rest = divmod(batch_size, self.batch_size)
+        if factor < 1 or rest:
+            raise InputError(
+                f"stage {self.stage} has a batch of {self.batch_size}, which can only grow by a whole factor"
+            )
+        if factor == 1:
+            return
+        if any(op.regions and not op.operands for op in self.graph.block.ops):
+            raise InputError(f"stage {self.stage} is fused already: set its batch size before that")
+        batch_block(self.graph.block, factor, self.graph.block.args)
+        stale, self.results = (
+            self.results,
+            tuple(OpResult(v.type, self, at) for at, v in enumerate(yielded(self.graph))),
+        )
+        for old, new in zip(stale, self.results, strict=True):
+            old.replace_all_uses_with(new)
+            for get in [use.operation for use in new.uses if isinstance(use.operation, GetOp)]:
+                Rewriter.replace_value_with_new_type(get.result, item_types(new)[get.index.data])
+        for side in (INPUTS, OUTPUTS):
+            if (ports := self.ports(side)) is not None:
+                self.attributes[side] = PortsAttr(tuple(replace(p, type=stacked_type(p.type, factor)) for p in ports))
+        self.attributes[BATCH_SIZE] = IntAttr(batch_size)
 
     def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
         return machine.run(self.graph, *operands)

@@ -81,3 +81,47 @@ memories:
         bandwidth_min: 256
         bandwidth_max: 256
         allocation: ["I1, tl", "I2, tl", "O, tl", "O, fl"]
+
+backends:
+  mla:
+    layout: tiled
+    launch_cycles: 2000
+    operators:
+      conv: {type: [int8, uint8], rank: 4, stride: {max: 31}, dilation: {max: 63}}
+      matmul: {type: [int8, uint8], rank: {min: 3}}
+      pool: {type: [int8, uint8, int32], rank: 4, axis: [1, 2], window: {max: 127}, dilation: 1}
+      reduce: {type: [int8, uint8, int32], rank: 4, axis: [1, 2], by: [add, max]}
+      requantize:
+      lookup:
+      cast: {type: [int8, uint8]}
+      reshape: {type: [int8, uint8]}
+      broadcast: {type: [int8, uint8]}
+      transpose: {type: [int8, uint8], axis: {min: 1}}
+      concat: {type: [int8, uint8], axis: {min: 1}}
+      slice: {type: [int8, uint8], stride: {min: 1}}
+      pad: {type: [int8, uint8], axis: [1, 2]}
+
+  ev:
+    bytes_per_cycle: 32
+    operators:
+      quantize:
+      dequantize:
+      requantize:
+      cast:
+      bitcast:
+      reshape:
+      transpose:
+      slice:
+      pad:
+      concat:
+      softmax:
+      # Enough to normalise an input, and to take the sigmoid of an output.
+      add: {type: float32}
+      sub: {type: float32}
+      mul: {type: float32}
+      div: {type: float32}
+      neg: {type: float32}
+      exp: {type: float32}
+
+  apu:
+    operations_per_cycle: 16

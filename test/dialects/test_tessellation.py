@@ -86,6 +86,15 @@ def test_unpack_undoes_pack(seed):
         assert_same_bits(decomposed(lambda x: UnpackOp(x, offset, type), section), array)  # noqa: B023
 
 
+def test_addressing_finds_each_element():
+    cases = [(array, tiling) for array, tiling in map(random_case, range(1500))]
+    layouts = [tiling.addressing(array.shape, array.itemsize) for array, tiling in cases]
+    assert sum(layout is not None for layout in layouts) > 100
+    for (array, tiling), layout in zip(cases, layouts, strict=True):
+        if layout is not None:
+            assert_same_bits(layout.read(tiling.tessellate(array).view(array.dtype), array.shape), array)
+
+
 def test_hwc16_index():
     array = np.random.default_rng(0).integers(1, 256, (1, 3, 5, 20), np.uint8)
     data = HWC16.tessellate(array)
