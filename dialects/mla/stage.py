@@ -1,0 +1,91 @@
+"""An MLA's stages and layers, on whole tensors."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+from xdsl.ir import Block, Region, SSAValue
+from xdsl.irdl import IRDLOperation, irdl_op_definition, opt_prop_def, region_def, result_def, traits_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import RecursiveMemoryEffect
+
+from ...targets.backend import Backend
+from ..attributes import MappingAttr
+from ..graph import StageOp, YieldOp, yielded
+from ..graph.stage import require_same
+from ..interfaces import Executable, Machine
+from ..numbers import parse_settings, print_settings
+from ..tensors import require
+from .form import REDUCED, Form, form_of
+
+
+@irdl_op_definition
+class MlaStageOp(StageOp):
+    """What runs on the accelerator: layers, and ops between them that only move data. It becomes one program."""
+
+    name = "mla.stage"
+    BACKEND: ClassVar[Backend] = Backend.MLA
+
+
+@irdl_op_definition
+class LayerOp(IRDLOperation, Executable):
+    """One run of the array, and of the post-processing unit behind it. It reads the values around it.
+
+    %y = mla.layer mapping [OY by 4 holds(O: dram, ...), ..., K spatial across D1] -> tensor<1x7x7x8xi8> {
+      %sums = graph.conv %x, %w ...
+      %r = graph.requantize %sums, %bias, %multiplier ...
+      graph.yield %r
+    }
+    """
+
+    name = "mla.layer"
+    mapping = opt_prop_def(MappingAttr)
+    result = result_def()
+    body = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect())
+
+    def __init__(self, block: Block, value: SSAValue):
+        """`block` has no terminator yet."""
+        block.add_op(YieldOp(value))
+        super().__init__(result_types=[value.type], regions=[Region(block)])
+
+    @property
+    def form(self) -> Form:
+        form = form_of(list(self.body.block.ops)[:-1])
+        require(
+            form is not None and form.output.value in yielded(self.body),
+            "a layer is one integer convolution of up to two axes, matrix product, pool or reduction, "
+            "followed by a chain of requantize and lookup; either part may be missing",
+        )
+        assert form is not None
+        return form
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return machine.run(self.body)
+
+    def verify_(self) -> None:
+        require_same(yielded(self.body), self.results, "what the layer yields")
+        sizes = self.form.sizes
+        if self.mapping is not None:
+            self.mapping.data.check(sizes, frozenset(REDUCED))
+
+    def print(self, printer: Printer) -> None:
+        print_settings(printer, self)
+        printer.print_string(" -> ")
+        printer.print_attribute(self.result.type)
+        printer.print_op_attributes(self.attributes, print_keyword=True)
+        printer.print_string(" ")
+        printer.print_region(self.body)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        settings = parse_settings(parser, cls)
+        parser.parse_punctuation("->")
+        type = parser.parse_type()
+        attributes = parser.parse_optional_attr_dict_with_keyword()
+        return cls.create(
+            properties=settings,
+            result_types=[type],
+            attributes={} if attributes is None else attributes.data,
+            regions=[parser.parse_region()],
+        )
