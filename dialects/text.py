@@ -20,11 +20,12 @@ from .ev import Ev
 from .graph import Graph
 from .locations import node_names
 from .loop import Loop
+from .mla import Mla
 from .numbers import Blob, BlobAttr
 from .tensors import Array, require
 from .tessellation import Tessellation
 
-DIALECTS = (Builtin, Func, Graph, Apu, Ev, Tessellation, Loop)
+DIALECTS = (Builtin, Func, Graph, Apu, Ev, Tessellation, Loop, Mla)
 
 
 def make_context() -> Context:
