@@ -66,7 +66,7 @@ _ROUNDING = {"round": (8, "frintn"), "floor": (9, "frintm"), "ceil": (10, "frint
 def instruction(isa: InstructionSet, function: str, dtype: DType, width: int) -> str | None:
     """Statements that return a function of whole registers. All but fma's may use a variable r."""
     if isa.architecture == "x86_64":
-        return _x86(isa, function, dtype)
+        return _x86(isa, function, dtype, width)
     if isa.architecture != "aarch64" or dtype.kind != "f":
         return None
     lanes = f"{width}{'s' if dtype.itemsize == 4 else 'd'}"
@@ -76,14 +76,25 @@ def instruction(isa: InstructionSet, function: str, dtype: DType, width: int) ->
     return name and f'__asm__("{name} %0.{lanes}, %1.{lanes}" : "=w"(r) : "w"(a)); return r;'
 
 
-def _x86(isa: InstructionSet, function: str, dtype: DType) -> str | None:
+# Through its builtin, gcc folds a broadcast into the instruction. clang's builtins change between versions.
+_GCC_FMA = """
+#ifdef __clang__
+  {}
+#else
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#endif
+"""
+
+
+def _x86(isa: InstructionSet, function: str, dtype: DType, width: int) -> str | None:
     extreme = {"larger": "max", "smaller": "min"}.get(function)
     if dtype.kind != "f":
         size = {1: "b", 2: "w", 4: "d"}.get(dtype.itemsize)
         return _binary(f"vp{extreme}{'s' if dtype.kind == 'i' else 'u'}{size}") if extreme and size else None
     packed = "ps" if dtype.itemsize == 4 else "pd"
     if function == "fma":
-        return f'__asm__("vfmadd231{packed} %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c;'
+        assembly = f'__asm__("vfmadd231{packed} %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c;'
+        return _GCC_FMA.format(assembly) if (packed, width) == ("ps", 16) else assembly
     if function in _ROUNDING:
         return _unary(f"{'vrndscale' if isa.vector_bytes == 64 else 'vround'}{packed} ${_ROUNDING[function][0]},")
     return _unary(f"vsqrt{packed}") if function == "sqrt" else extreme and _binary(f"v{extreme}{packed}")

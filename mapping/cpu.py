@@ -6,7 +6,7 @@ boundary, with the register tile's own cycles, is the cost.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
 from math import prod
 from operator import mul
@@ -22,6 +22,8 @@ USABLE = 0.7
 """Of a cache, which is neither fully associative nor the kernel's alone."""
 CYCLES_PER_BYTE = {"l1": 0.008, "l2": 0.1}
 """The stall for filling each cache, beyond what overlaps with arithmetic."""
+CYCLES_PER_RUN = (4, 24)
+"""For each stretch of memory that the first cache takes in: if the whole tensor fits the second cache, and if not."""
 BLOCK_CYCLES = 3000
 """A smaller block would not repay handing it to another thread."""
 MAX_BLOCKS = 128
@@ -51,12 +53,20 @@ class _Search:
         self.compute = compute_cycles(problem, tile)
         self.trips = {axis: -(-problem.size(axis) // tile.extent(axis)) for axis in tile.axes}
         self._footprints: dict[tuple[int, ...], list[int]] = {}
+        self._restarts: dict[tuple[int, ...], float] = {}
 
     def footprints(self, extents: dict[Axis, int]) -> list[int]:
         if (key := tuple(extents.values())) not in self._footprints:
             dimensions = self.problem.extents(extents)
             self._footprints[key] = [access.bytes(dimensions) for access in self.problem.accesses]
         return self._footprints[key]
+
+    def restarts(self, extents: dict[Axis, int]) -> float:
+        if (key := tuple(extents.values())) not in self._restarts:
+            dimensions, room = self.problem.extents(extents), self.problem.cpu.l2_bytes / 2
+            costs = (a.runs(dimensions) * CYCLES_PER_RUN[a.bytes({}) > room] for a in self.problem.accesses)
+            self._restarts[key] = sum(costs)
+        return self._restarts[key]
 
     def _reductions(self) -> Iterator[tuple[Order, Order]]:
         """The reduction whole, and cut so that the weights of one inner part fit each cache: (outer, inner)."""
@@ -79,7 +89,21 @@ class _Search:
             if len(items) > LPF_LIMIT + 1:
                 yield _merged([loop for item in (*items, inner) for loop in item])
                 continue
-            yield from dict.fromkeys(_merged([loop for item in (*o, inner) for loop in item]) for o in orderings(items))
+            found = (_merged([loop for item in (*ordering, inner) for loop in item]) for ordering in orderings(items))
+            yield from filter(self._follows_memory, dict.fromkeys(found))
+
+    def _follows_memory(self, order: Order) -> bool:
+        """Going against the order of the result's axes only pays where an operand is reused or lies the other way."""
+        places = [self.tile.axes.index(axis) for axis, _ in order if axis in self._streamed]
+        return places == sorted(places)
+
+    @cached_property
+    def _streamed(self) -> list[Axis]:
+        problem, tile = self.problem, self.tile
+        if tile.axes and not problem.reduced and any(a.lane_stride(tile.axes[-1]) not in (0, 1) for a in problem.accesses):
+            return []
+        is_product = bool(problem.reduced) and not tile.slides
+        return [axis for axis in tile.axes if not problem.is_reduced(axis) and not (is_product and axis == tile.lane)]
 
     def evaluate(self, order: Order) -> Candidate:
         problem, extents = self.problem, {axis: self.tile.extent(axis) for axis in self.tile.axes}
@@ -89,11 +113,11 @@ class _Search:
             loops.insert(0, Loop(axis, extents[axis]))
             extents[axis] *= count
         extents = {axis: problem.size(axis) for axis in extents}
-        touched = [self.footprints(extents)]
+        tiles = [extents]
         for loop in loops:
-            trips.append(-(-extents[loop.axis] // loop.tile))
-            extents[loop.axis] = min(loop.tile, extents[loop.axis])
-            touched.append(self.footprints(extents))
+            trips.append(-(-tiles[-1][loop.axis] // loop.tile))
+            tiles.append(tiles[-1] | {loop.axis: min(loop.tile, tiles[-1][loop.axis])})
+        touched = [self.footprints(tile) for tile in tiles]
 
         cycles = self.compute + self._partial_sums(loops, trips)
         for cache, capacity in (("l1", problem.cpu.l1_bytes), ("l2", problem.cpu.l2_bytes)):
@@ -101,6 +125,8 @@ class _Search:
             fits = next((depth for depth, sizes in enumerate(touched) if sum(sizes) <= capacity * USABLE), len(loops))
             boundary = max(0, fits - 1)
             cycles += sum(touched[boundary]) * prod(trips[:boundary]) * CYCLES_PER_BYTE[cache]
+            if cache == "l1":
+                cycles += self.restarts(tiles[fits]) * prod(trips[:fits])
             if fits < len(loops):
                 loops[fits] = replace(loops[fits], holds=(*loops[fits].holds, ("all", cache)))
         if self.is_threaded:

@@ -6,11 +6,13 @@ from functools import cached_property
 from math import prod
 
 from ..targets.cpu import Cpu
-from .index import Index
+from .index import Index, Remainder, Variable
 from .layout import Layout
 from .schedule import Axis
 from .space import Apply, Formula, Guard, Lookup, Read, Space, byte_factors, reads
 from .vectors import CACHE_LINE, lanes_of
+
+MAX_PERIOD = 6
 
 _INSTRUCTIONS = {"exp": 12, "erf": 30, "tanh": 28, "div": 16, "sqrt": 24}
 """Rough issue slots for a vector; anything else takes one."""
@@ -18,6 +20,16 @@ _INSTRUCTIONS = {"exp": 12, "erf": 30, "tanh": 28, "div": 16, "sqrt": 24}
 
 def _work(formula: Formula) -> int:
     return sum(_INSTRUCTIONS.get(node.function, 1) for node in formula.walk() if isinstance(node, Apply))
+
+
+def _period(name: str, conditions: list[Index]) -> int | None:
+    """A small number, if all that the conditions ask about a dimension is its remainder by that."""
+    atoms = {atom for condition in conditions if name in condition.variables for atom, _ in condition.terms}
+    match [*atoms]:
+        case [Variable(size=period)] | [Remainder(Index(terms=[(Variable(), 1)], constant=0), period)]:
+            return period if period <= MAX_PERIOD else None
+        case _:
+            return None
 
 
 @dataclass(frozen=True)
@@ -41,12 +53,30 @@ class Access:
 
         def touched(index: Index) -> int:
             sizes = {name: extents.get(name, size) for name, size in index.variables.items()}
-            reach = index.substitute({name: Index.variable(name, size) for name, size in sizes.items()})
-            return min(prod(sizes.values()), reach.high - reach.low + 1)
+            reach = 1 + sum(abs(index.stride(name) or 1) * (size - 1) for name, size in sizes.items())
+            return min(prod(sizes.values()), reach, index.high - index.low + 1)
 
         *outer, row = [touched(index) for index in self.indices if index.terms] or [1]
         line = 1 if self.is_packable or self._has_short_rows else CACHE_LINE
         return prod(outer) * -(-row * self.itemsize // line) * line
+
+    def runs(self, extents: dict[str, int]) -> float:
+        """How many separate stretches of memory that is. A hardware prefetcher starts afresh on each."""
+        if self.is_packable:
+            return 1
+        run = self.itemsize
+        for stride, name in self._strides:
+            if stride * self.itemsize <= run + CACHE_LINE:
+                run += (extents.get(name, 1) - 1) * stride * self.itemsize
+        return max(1, self.bytes(extents) / max(run, CACHE_LINE))
+
+    @cached_property
+    def _strides(self) -> list[tuple[int, str]]:
+        """The mean step of each dimension, smallest first."""
+        origin = dict.fromkeys(self.offset.variables, 0)
+        ends = {name: self.offset.evaluate(origin | {name: size - 1}) for name, size in self.offset.variables.items()}
+        first = self.offset.evaluate(origin)
+        return sorted((abs(ends[name] - first) // (size - 1), name) for name, size in self.offset.variables.items())
 
     @cached_property
     def _has_short_rows(self) -> bool:
@@ -64,6 +94,8 @@ class Problem:
     """The result's is the last."""
     guarded: frozenset[str]
     """Dimensions that a guard or a lookup depends on."""
+    periods: tuple[tuple[str, int], ...]
+    """Dimensions whose guards all vanish if they are expanded this many at a time."""
     lanes: int
     step_work: int
     """Vector instructions for each step of the reduction."""
@@ -99,7 +131,9 @@ class Problem:
 
         at = tuple(variables[name] for name in parallel)
         store = Access(at, result.offset(at), space.body.dtype.itemsize, False, False)
-        decisive = [index for node in nodes if isinstance(node, Guard) for index in node.conditions]
+        conditions = [index for node in nodes if isinstance(node, Guard) for index in node.conditions]
+        periods = {name: period for name in space.parallel if (period := _period(name, conditions))}
+        decisive = [index for index in conditions if periods.keys().isdisjoint(index.variables)]
         decisive += [index for node in lookups for read in reads(node.position) for index in read.indices]
         step_work = _work(reduction.body) if reduction else 0
         is_product = reduction is not None and isinstance(reduction.body, Apply) and reduction.body.function == "mul"
@@ -109,6 +143,7 @@ class Problem:
             tuple((name, size) for name, size in space.reduced.items() if size != 1),
             (*map(access, space.reads), store),
             frozenset(name for index in decisive for name in index.variables if name in space.sizes),
+            tuple((name, period) for name, period in periods.items() if parallel[name] > 1),
             lanes_of(space, cpu.isa),
             step_work + (not (is_product and space.body.dtype.kind == "f")),
             _work(space.body) - step_work,
@@ -129,7 +164,7 @@ class Problem:
         """Whether every access runs on from the end of one dimension into the next."""
         strides = [(access.offset.stride(outer), access.offset.stride(inner)) for access in self.accesses]
         runs_on = all(second is not None and first == second * self.sizes[inner] for first, second in strides)
-        return runs_on and self.guarded.isdisjoint((outer, inner))
+        return runs_on and {outer, inner}.isdisjoint((*self.guarded, *dict(self.periods)))
 
     def collapsed(self, names: list[str]) -> list[Axis]:
         axes: list[Axis] = []

@@ -35,10 +35,11 @@ class RegisterTile:
     """Steps that one instruction takes."""
     slides: bool = False
     """Whether a window slides along the rows, so that neighbouring rows share loads."""
+    expanded: tuple[tuple[Axis, int], ...] = ()
 
     def extent(self, axis: Axis) -> int:
         factors = ((self.lane, self.width * self.vectors), (self.row, self.rows), (self.step, self.steps * self.dot))
-        return prod(factor for mine, factor in factors if mine == axis)
+        return prod(factor for mine, factor in (*factors, *self.expanded) if mine == axis)
 
     def loops(self) -> list[Loop]:
         steps = [Loop(self.step, self.dot, Tag.UNROLLED)] if self.step and self.steps > 1 else []
@@ -46,14 +47,15 @@ class RegisterTile:
         vectors = [Loop(self.lane, self.width, Tag.UNROLLED)] if self.lane and self.vectors > 1 else []
         dot = [Loop(self.step, 1, Tag.DOT)] if self.step and self.dot > 1 else []
         lanes = [Loop(self.lane, 1, Tag.VECTOR)] if self.lane else []
-        return [*(rows + steps if self.slides else steps + rows), *vectors, *dot, *lanes]
+        expanded = [Loop(axis, 1, Tag.EXPANDED) for axis, _ in reversed(self.expanded)]
+        return [*expanded, *(rows + steps if self.slides else steps + rows), *vectors, *dot, *lanes]
 
 
 def _access_cost(problem: Problem, tile: RegisterTile, access: Access) -> float:
     """Load slots for one vector."""
     if tile.lane is None or (stride := access.lane_stride(tile.lane)) in (0, 1):
         return 1
-    return min(tile.width, problem.size(tile.lane)) * (2 if stride is not None else 6)
+    return min(tile.width, problem.size(tile.lane)) * (3 if stride is not None else 6)
 
 
 def _loads(problem: Problem, tile: RegisterTile, access: Access, rows: int, vectors: int) -> float:
@@ -82,7 +84,7 @@ def compute_cycles(problem: Problem, tile: RegisterTile) -> float:
             loads = sum(_loads(problem, tile, a, rows, vectors) for a in problem.accesses if a.is_reduced)
             # Loads seldom hide perfectly behind arithmetic, so of two tiles that could both, prefer the lighter.
             body = max(work / PORTS, loads / PORTS, (work + loads + 3) / ISSUE_WIDTH, LATENCY * tile.steps) + loads / 8
-            reduction = bodies * body + 8 if problem.reduced else 1
+            reduction = bodies * body + 8 if problem.reduced else 1.5
             total += row_count * vector_count * (reduction + rows * vectors * final / PORTS)
     return total * others
 
@@ -133,6 +135,11 @@ def register_tiles(problem: Problem) -> Iterator[RegisterTile]:
     parallel = problem.collapsed([name for name, _ in problem.parallel])
     reduced = problem.collapsed([name for name, _ in problem.reduced])
     axes = parallel + reduced
+    if problem.periods and not reduced:
+        expanded = tuple(((name,), period) for name, period in problem.periods)
+        lane = None if axes[-1] in dict(expanded) else axes[-1]
+        yield RegisterTile(tuple(axes), lane, problem.lanes if lane else 1, expanded=expanded)
+        return
     for lane in [*reversed(parallel[-2:]), *reduced[-1:], None]:
         inner = [access for access in problem.accesses if access.is_reduced]
         if not reduced:
