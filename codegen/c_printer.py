@@ -30,6 +30,7 @@ class CPrinter:
         self.call_number: Callable[[apu.ParallelOp], int] | None = None
         self._texts: dict[SSAValue, str] = {}
         self._counts = Counter[str]()
+        self._at_hand: dict[SSAValue | None, dict[str, str]] = {}
         self._depth = 1
         self._op: Operation | None = None
 
@@ -56,6 +57,19 @@ class CPrinter:
     def define(self, value: SSAValue, text: str) -> None:
         unused = "" if value.uses else " __attribute__((unused))"
         self.line(f"{self.type(value)} {self.fresh(value)}{unused} = {text};")
+
+    def reuse(self, value: SSAValue, text: str, buffer: SSAValue | None = None) -> None:
+        """As `define`, unless this straight-line code already has the value, and has not stored to `buffer` since.
+
+        Unrolled code repeats its loads, and the C compiler is slow to find that out.
+        """
+        known = self._at_hand.setdefault(buffer, {})
+        if text not in known:
+            self.define(value, text)
+        self.inline(value, known.setdefault(text, self._texts.get(value, text)))
+
+    def stored(self, buffer: SSAValue) -> None:
+        self._at_hand.pop(buffer, None)
 
     def pointer(self, buffer: SSAValue, address: str, qualifier: str = "") -> None:
         element = scalar_name(dtype_of(buffer))
@@ -92,9 +106,9 @@ class CPrinter:
 
     def nested(self, opening: str, block: Block, closing: str | None = "}") -> None:
         self.line(opening)
-        self._depth += 1
+        self._depth, self._at_hand = self._depth + 1, {}
         self.block(block)
-        self._depth -= 1
+        self._depth, self._at_hand = self._depth - 1, {}
         if closing is not None:
             self.line(closing)
 
@@ -170,12 +184,12 @@ def _(op: loop.LiteralOp, c: CPrinter) -> None:
 @print_op.register
 def _(op: loop.ApplyOp, c: CPrinter) -> None:
     arguments, types = [c[value] for value in op.values], [CType.of(value) for value in op.values]
-    c.define(op.result, c.values.apply(op.function.data, arguments, types, CType.of(op.result)))
+    c.reuse(op.result, c.values.apply(op.function.data, arguments, types, CType.of(op.result)))
 
 
 @print_op.register
 def _(op: loop.SplatOp, c: CPrinter) -> None:
-    c.inline(op.result, c.values.splat(c[op.values[0]], CType.of(op.result)))
+    c.reuse(op.result, c.values.splat(c[op.values[0]], CType.of(op.result)))
 
 
 @print_op.register
@@ -186,17 +200,19 @@ def _(op: loop.HalfOp, c: CPrinter) -> None:
 @print_op.register
 def _(op: loop.LoadOp, c: CPrinter) -> None:
     type = CType.of(op.result)
-    c.define(op.result, c.address(op)[1:] if type.width == 1 else c.values.load(c.address(op), type, op.lanes, op.step))
+    text = c.address(op)[1:] if type.width == 1 else c.values.load(c.address(op), type, op.lanes, op.step)
+    c.reuse(op.result, text, op.values[0]) if c.call_number is None else c.define(op.result, text)
 
 
 @print_op.register
 def _(op: apu.LoadPackedOp, c: CPrinter) -> None:
-    c.define(op.result, c.values.load(c.address(op), CType.of(op.result), op.lanes, 1))
+    c.reuse(op.result, c.values.load(c.address(op), CType.of(op.result), op.lanes, 1), op.values[0])
 
 
 @print_op.register
 def _(op: loop.StoreOp, c: CPrinter) -> None:
     type, value = CType.of(op.value), c[op.value]
+    c.stored(op.values[0])
     if type.width == 1:
         c.line(f"{c.address(op)[1:]} = {value};")
     else:

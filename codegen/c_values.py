@@ -6,10 +6,11 @@ are single instructions of inline assembly; `immintrin.h` would cost more time t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, SSAValue
 
 from ..dialects.numbers import format_number
 from ..dialects.tensors import dtype_of, size_of
@@ -29,32 +30,38 @@ class CType:
 
     @staticmethod
     def of(value: SSAValue) -> "CType":
-        return CType(dtype_of(value), size_of(value))
+        return _c_type(value.type)
 
-    @property
+    @cached_property
     def held_as(self) -> DType:
         if self.dtype.kind == "b":
             return BYTE if self.width == 1 else INT32
         return np.dtype(np.uint16) if self.dtype == HALF else self.dtype
 
-    @property
+    @cached_property
     def tag(self) -> str:
         return f"{self.dtype.kind}{8 * self.dtype.itemsize}" + f"x{self.width}" * (self.width > 1)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return self.held_as.itemsize * self.width
 
-    @property
+    @cached_property
     def lane(self) -> "CType":
         return CType(self.dtype)
 
-    @property
+    @cached_property
     def bits(self) -> "CType":
         """The signed integers of the same size."""
         return CType(np.dtype(f"i{self.held_as.itemsize}"), self.width)
 
 
+@cache
+def _c_type(type: Attribute) -> CType:
+    return CType(dtype_of(type), size_of(type))
+
+
+@cache
 def scalar_name(dtype: DType) -> str:
     held = CType(dtype).held_as
     return {"float32": "float", "float64": "double"}.get(held.name, f"{held.name}_t")

@@ -101,6 +101,10 @@ def layout_of(value: SSAValue | Attribute) -> Layout:
     return layout.data
 
 
+def is_dense(value: SSAValue) -> bool:
+    return layout_of(value) == Layout.dense(shape_of(value))
+
+
 def _layout_attribute(shape: Sequence[int], layout: Layout | None) -> LayoutAttr | NoneAttr:
     return NoneAttr() if layout in (None, Layout.dense(shape)) else LayoutAttr(layout)
 

@@ -14,10 +14,12 @@ from xdsl.printer import Printer
 from xdsl.traits import RecursiveMemoryEffect
 
 from ..mapping.index import Index
+from ..mapping.layout import Layout
+from ..mapping.regions import Span, tile_layout
 from ..mapping.schedule import Mapping, Tag
 from ..mapping.space import Apply, Formula, Literal, Read, Reduce, Space
 from .attributes import MappingAttr
-from .graph import Computation, ConstantOp, ReducingOp, StageOp, YieldOp, splat_value, yielded
+from .graph import Computation, ConstantOp, PadOp, ReducingOp, StageOp, YieldOp, splat_value, yielded
 from .graph.stage import require_same
 from .interfaces import Executable, Machine, free_values
 from .tensors import dtype_of, require, shape_of, tensor_type
@@ -51,14 +53,34 @@ class KernelOp(IRDLOperation, Executable, ABC):
         """What it reads from memory. A constant that is all one number is not among them."""
         return [value for value in free_values([self]) if splat_value(value) is None]
 
-    def space(self) -> Space:
-        """Its reads name SSA values: `inputs`, and the results of `producers`."""
+    @property
+    def border(self) -> PadOp | None:
+        """The padding of a fused producer. Its tiles are stored with it, so they are read without guards."""
+        pads = (use.operation for use in self.result.uses if _is_producer(self))
+        return next((op for op in pads if isinstance(op, PadOp)), None)
+
+    def box_layout(self, box: Sequence[Span]) -> Layout:
+        """How a part of a fused producer is stored."""
+        shape = [span.extent for span in box]
+        if (border := self.border) is not None:
+            shape = list(map(sum, zip(border.before.data, shape, border.after.data, strict=True)))
+        return tile_layout(shape, dtype_of(self.result).itemsize)
+
+    def space(self, as_if_fused: bool = False) -> Space:
+        """Its reads name SSA values: `inputs`, and the results of `producers`.
+
+        A read of a producer's border is one outside its shape. With `as_if_fused`, that goes for any padded kernel.
+        """
         block, (root,) = self.body.block, yielded(self.body)
         origins: dict[Formula, object] = {}
 
         @cache
         def element(value: SSAValue, at: tuple[Index, ...]) -> Formula:
-            if isinstance(op := value.owner, Computation) and op.parent is block:
+            op = value.owner
+            inside = op.input.owner if isinstance(op, PadOp) else None
+            if isinstance(op, PadOp) and (isinstance(inside, KernelOp) if as_if_fused else _is_producer(inside)):
+                return reader(op.input, [index - before for index, before in zip(at, op.before.data, strict=True)])
+            if isinstance(op, Computation) and op.parent is block:
                 formula = op.element(at, *(partial(reader, operand) for operand in op.inputs))
                 origins.setdefault(formula, op.location)
                 return formula
@@ -83,6 +105,8 @@ class KernelOp(IRDLOperation, Executable, ABC):
         for op in self.body.block.ops:
             is_literal = isinstance(op, ConstantOp) and op.blob.splat is not None
             require(is_literal or isinstance(op, Computation | KernelOp | YieldOp), f"{op.name} cannot be in a kernel")
+        pads = {use.operation for use in self.result.uses if isinstance(use.operation, PadOp)}
+        require(len(pads) < 2 or not _is_producer(self), "a fused producer can be padded in only one way")
         space = self.space()
         nodes = list(space.body.walk())
         hidden = (
@@ -104,7 +128,8 @@ class KernelOp(IRDLOperation, Executable, ABC):
                 require(is_outer, f"loop {loop.name} cannot compute a producer: it is not outside the reduction")
                 depths[producers[number].result] = depth
         for producer in producers:
-            is_late = (depths.get(value, -1) > depths.get(producer.result, -1) for value in producer.inputs)
+            operands = (read.operand for read in producer.space().reads)
+            is_late = (depths.get(value, -1) > depths.get(producer.result, -1) for value in operands)
             require(not any(is_late), "a producer is computed further in than another that reads it")
 
     def print(self, printer: Printer) -> None:
@@ -129,6 +154,10 @@ class KernelOp(IRDLOperation, Executable, ABC):
             attributes={} if attributes is None else attributes.data,
             regions=[parser.parse_region()],
         )
+
+
+def _is_producer(op: object) -> bool:
+    return isinstance(op, KernelOp) and isinstance(op.parent_op(), KernelOp)
 
 
 class CompiledStageOp(StageOp, ABC):

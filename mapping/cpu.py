@@ -14,7 +14,7 @@ from operator import mul
 from .cpu_problem import Problem
 from .cpu_registers import PORTS, RegisterTile, compute_cycles, register_tiles
 from .factors import limit_factors, orderings, prime_factors
-from .schedule import Axis, Loop, Mapping, Tag
+from .schedule import Axis, Loop, Mapping, Tag, cut
 
 LPF_LIMIT = 4
 """For the parallel loops. More factors cost search time, and gained nothing measurable."""
@@ -24,6 +24,8 @@ CYCLES_PER_BYTE = {"l1": 0.008, "l2": 0.1}
 """The stall for filling each cache, beyond what overlaps with arithmetic."""
 CYCLES_PER_RUN = (4, 24)
 """For each stretch of memory that the first cache takes in: if the whole tensor fits the second cache, and if not."""
+COPY_COST = 0.01
+"""Each copy of the code costs compile time, and a place in the instruction cache."""
 BLOCK_CYCLES = 3000
 """A smaller block would not repay handing it to another thread."""
 MAX_BLOCKS = 128
@@ -76,9 +78,9 @@ class _Search:
         panel, cuts = sum(self.footprints(whole)), {0}
         parts = list(accumulate((factor for _, factor in factors), mul, initial=1))
         for capacity in (self.problem.cpu.l2_bytes, self.problem.cpu.l1_bytes) if self.tile.rows > 1 else ():
-            cuts.add(next((cut for cut, count in enumerate(parts[:-1]) if panel / count < capacity * USABLE), 0))
-        for cut in sorted(cuts):
-            yield _merged(factors[:cut]), _merged(factors[cut:])
+            cuts.add(next((at for at, count in enumerate(parts[:-1]) if panel / count < capacity * USABLE), 0))
+        for at in sorted(cuts):
+            yield _merged(factors[:at]), _merged(factors[at:])
 
     def orders(self) -> Iterator[Order]:
         """The natural order comes first."""
@@ -129,9 +131,17 @@ class _Search:
                 cycles += self.restarts(tiles[fits]) * prod(trips[:fits])
             if fits < len(loops):
                 loops[fits] = replace(loops[fits], holds=(*loops[fits].holds, ("all", cache)))
+        cycles *= 1 + COPY_COST * prod(self._copies(axis, loops) for axis in self.tile.axes)
         if self.is_threaded:
             cycles = self._thread(loops, trips, touched, cycles)
         return Candidate(cycles, Mapping((*self._with_prefetch(loops, trips), *self.tile.loops())))
+
+    def _copies(self, axis: Axis, loops: Sequence[Loop]) -> int:
+        """How many times the register tile's code is written out, for tiles of an axis that differ in size."""
+        extents = [self.problem.size(axis)]
+        for tile in (loop.tile for loop in loops if loop.axis == axis):
+            extents = [size for extent in extents for _, size in cut(extent, tile)]
+        return len(extents)
 
     def _partial_sums(self, loops: Sequence[Loop], trips: Sequence[int]) -> float:
         """Each further visit to a register tile loads and stores its sums."""

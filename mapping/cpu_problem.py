@@ -1,6 +1,6 @@
 """An iteration space as a CPU sees it: axes to loop over, and accesses to memory."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -18,7 +18,7 @@ _INSTRUCTIONS = {"exp": 12, "erf": 30, "tanh": 28, "div": 16, "sqrt": 24}
 """Rough issue slots for a vector; anything else takes one."""
 
 
-def _work(formula: Formula) -> int:
+def work(formula: Formula) -> int:
     return sum(_INSTRUCTIONS.get(node.function, 1) for node in formula.walk() if isinstance(node, Apply))
 
 
@@ -110,14 +110,14 @@ class Problem:
         is_constant: Callable[[Hashable], bool],
         result: Layout,
         cpu: Cpu,
-        extents: tuple[int, ...] | None = None,
+        extents: Sequence[int] | None = None,
     ) -> "Problem":
         """`extents` is the shape of the part that a fused producer computes at a time."""
         reduction = space.reduction
         inner = reads(reduction.body) if reduction else []
         parallel = dict(zip(space.parallel, extents or space.parallel.values(), strict=True))
         variables = {name: Index.variable(name, size) for name, size in parallel.items()}
-        nodes = list(space.body.walk())
+        nodes = space.nodes
         lookups = [node for node in nodes if isinstance(node, Lookup)]
         # A lookup's own name is arbitrary, and must not tell equal problems apart.
         variables |= {node.variable: Index.variable(f"lookup.{i}", node.size) for i, node in enumerate(lookups)}
@@ -135,7 +135,7 @@ class Problem:
         periods = {name: period for name in space.parallel if (period := _period(name, conditions))}
         decisive = [index for index in conditions if periods.keys().isdisjoint(index.variables)]
         decisive += [index for node in lookups for read in reads(node.position) for index in read.indices]
-        step_work = _work(reduction.body) if reduction else 0
+        step_work = work(reduction.body) if reduction else 0
         is_product = reduction is not None and isinstance(reduction.body, Apply) and reduction.body.function == "mul"
         return Problem(
             cpu,
@@ -146,7 +146,7 @@ class Problem:
             tuple((name, period) for name, period in periods.items() if parallel[name] > 1),
             lanes_of(space, cpu.isa),
             step_work + (not (is_product and space.body.dtype.kind == "f")),
-            _work(space.body) - step_work,
+            work(space.body) - step_work,
             reduction is not None and byte_factors(reduction) is not None,
         )
 

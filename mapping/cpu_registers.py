@@ -14,6 +14,8 @@ LATENCY = 4
 MAX_POINTERS = 8
 """Rows whose addresses are not a constant distance apart each need a general register."""
 MAX_WINDOW = 7
+MAX_BODY = 56
+"""Multiply-adds in one piece of straight code. More only cost time in the C compiler."""
 DOT_BYTES = 4
 _DOT_WORK = {"vpmaddubsw": 3}
 
@@ -100,7 +102,6 @@ def _products(problem: Problem, lane: Axis, axes: list[Axis]) -> Iterator[Regist
     dot = DOT_BYTES if is_dot else 1
     spare = 1 + 2 * (dot > 1 and isa.dot in _DOT_WORK)
     trips = problem.size(step) // dot
-    steps = next(count for count in (4, 3, 2, 1) if trips % count == 0) if trips > 1 else 1
     for row in dict.fromkeys([tuple(names), *problem.collapsed(names)[-1:]]):
         rest = [name for name, _ in problem.parallel if name not in row]
         pieces = [*problem.collapsed(rest), *([row] if row else []), *filter(problem.is_reduced, axes)]
@@ -110,6 +111,7 @@ def _products(problem: Problem, lane: Axis, axes: list[Axis]) -> Iterator[Regist
         for vectors in range(1, min(-(-problem.size(lane) // problem.lanes), 8) + 1):
             most = min((isa.registers - spare) // vectors - 1, problem.size(row), 16 if is_regular else MAX_POINTERS)
             for rows in range(1, most + 1) if lane in order else ():
+                steps = next(n for n in (4, 3, 2, 1) if n == 1 or (trips % n == 0 and n * rows * vectors <= MAX_BODY))
                 yield RegisterTile(order, lane, problem.lanes, vectors, row or None, rows, step, steps, dot)
 
 

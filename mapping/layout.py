@@ -87,3 +87,14 @@ class Layout:
         memory = np.zeros(self.span, array.dtype)
         self.write(memory, array)
         return memory
+
+
+def border_boxes(shape: Sequence[int], before: Sequence[int], after: Sequence[int]) -> list[list[range]]:
+    """Boxes that together cover the edges of an array once."""
+    inside = [range(start, size - end) for start, size, end in zip(before, shape, after, strict=True)]
+    boxes = [
+        [*inside[:axis], edge, *map(range, shape[axis + 1 :])]
+        for axis, size in enumerate(shape)
+        for edge in (range(inside[axis].start), range(inside[axis].stop, size))
+    ]
+    return [box for box in boxes if all(box)]

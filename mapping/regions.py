@@ -1,10 +1,13 @@
 """Bounds inference: which part of an operand a tile of an iteration space reads."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .index import Index
-from .space import Lookup, Read, Space
+from .layout import Layout
+from .space import Lookup, Space
+from .vectors import CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -35,23 +38,45 @@ def cover(indices: Iterable[Index], size: int) -> Span:
     return Span((bases.pop() + low).at_least(0).at_most(size - extent), extent)
 
 
-def ranging_reads(space: Space, parallel: Mapping[str, Index]) -> list[Read]:
-    """A space's reads, given its parallel dimensions, with its reduced dimensions and lookups ranging freely."""
-    lookups = {node.variable: node.size for node in space.body.walk() if isinstance(node, Lookup)}
-    values = {name: Span(Index(), size).anywhere(name) for name, size in (space.reduced | lookups).items()}
-    values |= parallel
-    return [Read(r.dtype, r.operand, tuple(index.substitute(values) for index in r.indices)) for r in space.reads]
+class Reach:
+    """The indices at which a space reads each axis of each operand, with its reductions and lookups ranging freely."""
+
+    def __init__(self, space: Space):
+        self.space = space
+        lookups = {node.variable: node.size for node in space.nodes if isinstance(node, Lookup)}
+        free = {name: Span(Index(), size).anywhere(name) for name, size in (space.reduced | lookups).items()}
+        self.indices: dict[tuple[object, int], set[Index]] = defaultdict(set)
+        for read in space.reads:
+            for axis, index in enumerate(read.indices):
+                self.indices[read.operand, axis].add(index)
+        for key, indices in self.indices.items():
+            # Of indices that differ by a constant, only the extremes matter.
+            ordered = sorted(indices, key=lambda index: index.constant)
+            extremes = (*{i.terms: i for i in ordered}.values(), *{i.terms: i for i in reversed(ordered)}.values())
+            self.indices[key] = {index.substitute(free) for index in extremes}
 
 
 def needed_regions(
-    space: Space, parallel: Mapping[str, Index], producers: Sequence[tuple[object, Space]]
+    root: Reach, parallel: Mapping[str, Index], producers: Sequence[tuple[object, Reach]]
 ) -> dict[object, list[Span]]:
-    """The box of each producer that a tile needs, directly or through later producers."""
-    reads = ranging_reads(space, parallel)
+    """The box of each producer that a tile of the root needs, directly or through later producers."""
+    readers = [(root, parallel)]
     regions: dict[object, list[Span]] = {}
     for operand, producer in reversed(producers):
-        mine = [read.indices for read in reads if read.operand is operand]
-        box = [cover((at[axis] for at in mine), size) for axis, size in enumerate(producer.parallel.values())]
-        regions[operand] = box
-        reads += ranging_reads(producer, {n: s.anywhere(n) for n, s in zip(producer.parallel, box, strict=True)})
+        sizes = producer.space.parallel
+        box = regions[operand] = [
+            cover((i.substitute(at) for reader, at in readers for i in reader.indices.get((operand, axis), ())), size)
+            for axis, size in enumerate(sizes.values())
+        ]
+        readers.append((producer, {name: span.anywhere(name) for name, span in zip(sizes, box, strict=True)}))
     return regions
+
+
+def tile_layout(shape: Sequence[int], itemsize: int) -> Layout:
+    """Of a producer's box: dense, except that planes a multiple of 2 KB apart would fight over the same cache sets."""
+    strides = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        strides[axis] = strides[axis + 1] * shape[axis + 1]
+        is_plane = axis < len(shape) - 3 and shape[axis] > 1
+        strides[axis] += CACHE_LINE // itemsize * (is_plane and strides[axis] * itemsize % 2048 == 0)
+    return Layout.strided(shape, strides)

@@ -144,8 +144,12 @@ class Space:
     """Where parts of the formula came from."""
 
     @cached_property
+    def nodes(self) -> list[Formula]:
+        return list(self.body.walk())
+
+    @cached_property
     def reduction(self) -> Reduce | None:
-        return next((node for node in self.body.walk() if isinstance(node, Reduce)), None)
+        return next((node for node in self.nodes if isinstance(node, Reduce)), None)
 
     @property
     def reduced(self) -> dict[str, int]:
@@ -157,7 +161,7 @@ class Space:
 
     @cached_property
     def reads(self) -> list[Read]:
-        return reads(self.body)
+        return [node for node in self.nodes if isinstance(node, Read)]
 
 
 def reads(formula: Formula) -> list[Read]:

@@ -8,7 +8,7 @@ CACHE_LINE = 64
 
 def lanes_of(space: Space, isa: InstructionSet) -> int:
     """As many as fit a register with the formula's widest type. Truth values and halves are computed in 32 bits."""
-    positions = {node for lookup in space.body.walk() if isinstance(lookup, Lookup) for node in lookup.position.walk()}
-    nodes = [node for node in space.body.walk() if node not in positions]
+    positions = {node for lookup in space.nodes if isinstance(lookup, Lookup) for node in lookup.position.walk()}
+    nodes = [node for node in space.nodes if node not in positions]
     is_widened = any(node.dtype.kind == "b" or (node.dtype.kind == "f" and isinstance(node, Apply)) for node in nodes)
     return isa.vector_bytes // max(4 * is_widened, *(node.dtype.itemsize for node in nodes))

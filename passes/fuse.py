@@ -20,6 +20,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects.graph import (
+    CastOp,
     Computation,
     ConcatOp,
     ElementwiseOp,
@@ -29,6 +30,7 @@ from ..dialects.graph import (
     ReshapeOp,
     ViewOp,
 )
+from ..dialects.graph.winograd import WinogradOp
 from ..dialects.kernel import CompiledStageOp, KernelOp
 from ..dialects.locations import fused_location
 from ..dialects.tensors import dtype_of, shape_of, size_of
@@ -81,7 +83,7 @@ def _anchors(ops: list[Computation]) -> dict[Operation, Operation]:
             and value.owner in anchors
             and all(_in_step(use.operation, value) for use in value.uses)
         ]
-        if isinstance(op, ReducingOp):
+        if isinstance(op, ReducingOp | WinogradOp):
             anchors[op] = op
         elif followed:
             anchors[op] = max(followed, key=order.__getitem__)
@@ -106,6 +108,8 @@ def _can_join(op: Computation, readings: list[Reading], anchor: Operation | None
         return False
     if isinstance(op, ViewOp):
         return all(_stays_regular(op, reading) for reading in readings)
+    if isinstance(op, CastOp) and dtype_of(op.inputs[0]).itemsize < dtype_of(op.result).itemsize and anchor is None:
+        return True  # Widening a value as it is loaded is cheaper than loading the wide one.
     if len({reading.group for reading in readings}) > 1:
         return False
     use = max(reading.use for reading in readings)
@@ -114,7 +118,7 @@ def _can_join(op: Computation, readings: list[Reading], anchor: Operation | None
 
 def _operand_reading(op: Computation, operand: SSAValue, reading: Reading) -> Reading:
     if _in_step(op, operand):
-        return Reading(reading.group, reading.use)
+        return reading
     if isinstance(op, ReducingOp) and not isinstance(op, ReduceOp):
         at = tuple(Index.variable(str(axis), size) for axis, size in enumerate(shape_of(operand)))
         return Reading(reading.group, Use.REPEATEDLY, at)

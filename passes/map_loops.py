@@ -5,8 +5,9 @@
 }
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
 from typing import cast
 
 from xdsl.context import Context
@@ -20,27 +21,60 @@ from ..dialects.kernel import CompiledStageOp, KernelOp
 from ..dialects.module import target_of
 from ..mapping.cpu import best_mapping
 from ..mapping.cpu_problem import Problem
+from ..mapping.fusion import Part, best_tiling
 from ..mapping.layout import Layout
+from ..mapping.schedule import Loop, Mapping, Tag
+from ..mapping.space import Space
 from ..targets.cpu import Cpu
 from .rewriting import stages
-
-
-def _layout(operand: Hashable) -> Layout:
-    return layout_of(cast(SSAValue, operand))
 
 
 def _is_constant(operand: Hashable) -> bool:
     return isinstance(cast(SSAValue, operand).owner, ConstantOp)
 
 
-def problem_of(kernel: KernelOp, cpu: Cpu, extents: tuple[int, ...] | None = None) -> Problem:
-    return Problem.of(kernel.space(), _layout, _is_constant, layout_of(kernel.result), cpu, extents)
+def problem_of(
+    kernel: KernelOp, cpu: Cpu, extents: Sequence[int] | None = None, boxes: dict[object, Layout] | None = None
+) -> Problem:
+    """For the whole kernel, or for a part with these extents among fused producers that are stored in `boxes`."""
+
+    def layout(value: Hashable) -> Layout:
+        return (boxes or {}).get(value) or layout_of(cast(SSAValue, value))
+
+    return Problem.of(kernel.space(), layout, _is_constant, layout(kernel.result), cpu, extents)
+
+
+def _map_tiled(kernel: KernelOp, cpu: Cpu) -> Mapping:
+    """Threads share out the tiles, and each tile computes its part of every producer."""
+    space = kernel.space()
+    tiling = best_tiling(Part(space, None, cpu), [Part(op.space(), op.result, cpu) for op in kernel.producers], cpu)
+    boxes: dict[object, Layout] = {op.result: op.box_layout(tiling.boxes[op.result]) for op in kernel.producers}
+    for producer in kernel.producers:
+        if producer.mapping is None:
+            problem = problem_of(producer, cpu, [span.extent for span in tiling.boxes[producer.result]], boxes)
+            producer.mapping = MappingAttr(_covering(best_mapping(problem, False).mapping, producer.space()))
+    inner = best_mapping(problem_of(kernel, cpu, list((space.parallel | tiling.tile).values()), boxes), False).mapping
+    outer: list[Loop] = []
+    for name, extent in tiling.tile.items():
+        axis = next((loop.axis for loop in inner.loops if loop.axis[0] == name), (name,))
+        outer.append(Loop(axis, extent * prod(space.parallel[other] for other in axis[1:]), Tag.THREADED))
+    if outer:
+        outer[-1] = replace(outer[-1], computes=tuple(range(len(boxes))))
+    return Mapping((*outer, *inner.loops))
+
+
+def _covering(mapping: Mapping, space: Space) -> Mapping:
+    """With loops for the dimensions in which the box is one element thick, so that it suits any other box too."""
+    walked = {name for loop in mapping.loops for name in loop.axis}
+    thin = [Loop((name,)) for name, size in space.parallel.items() if size > 1 and name not in walked]
+    return Mapping((*thin, *mapping.loops))
 
 
 def map_kernel(kernel: KernelOp, cpu: Cpu) -> None:
     if kernel.mapping is None:
-        is_whole = not isinstance(kernel.parent_op(), KernelOp) and not kernel.producers
-        kernel.mapping = MappingAttr(best_mapping(problem_of(kernel, cpu), is_whole).mapping)
+        is_outermost = not isinstance(kernel.parent_op(), KernelOp)
+        alone = None if kernel.producers else best_mapping(problem_of(kernel, cpu), is_outermost).mapping
+        kernel.mapping = MappingAttr(alone or _map_tiled(kernel, cpu))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ from .assign_layouts import AssignLayoutsPass
 from .bufferize import BufferizePass
 from .channels_last import ChannelsLastPass
 from .decompose import DecomposePass
+from .fit_integers import FitIntegersPass
 from .fold import FoldPass
 from .fuse import FusePass
+from .fuse_tiles import FuseTilesPass
 from .integerize import IntegerizePass
 from .lower_to_loops import LowerToLoopsPass
 from .map_loops import MapLoopsPass
@@ -21,6 +23,7 @@ from .plan_memory import PlanMemoryPass
 from .quantize import QuantizePass
 from .split_padding import SplitPaddingPass
 from .split_sums import SplitSumsPass
+from .winograd import WinogradPass
 
 SIMPLIFY: tuple[type[ModulePass], ...] = (
     FoldPass,
@@ -37,8 +40,11 @@ LOWER: tuple[type[ModulePass], ...] = (
     PartitionPass,
     DecomposePass,
     SplitSumsPass,
+    WinogradPass,
+    FitIntegersPass,
     SplitPaddingPass,
     FusePass,
+    FuseTilesPass,
     AssignLayoutsPass,  # Before mapping: which loops can collapse depends on the strides.
     MapLoopsPass,
     PackWeightsPass,

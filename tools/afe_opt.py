@@ -14,7 +14,7 @@ from ..codegen.emit import emit
 from ..dialects.module import has_target, set_target
 from ..dialects.text import parse_module, print_module, read_text, read_weights, side_file, verify, write_weights
 from ..errors import AfeError
-from ..passes.pipeline import LOWER, PASSES, SIMPLIFY
+from ..passes.pipeline import PASSES
 from ..targets.target import load_target
 from .options import named_shape, named_size
 
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _passes(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[ModulePass]:
-    pipeline = [kind() for kind in (*SIMPLIFY, *LOWER)]
+    pipeline = [kind() for kind in PASSES.values()]
     names = [step.name for step in pipeline]
     try:
         asked = PassPipeline.parse_spec({name: lambda kind=kind: kind for name, kind in PASSES.items()}, args.passes)

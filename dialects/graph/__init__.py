@@ -18,6 +18,7 @@ from .primitive import Computation, ConstantOp, Pointwise, Primitive, constant_v
 from .reduction import ContractionOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ReducingOp, Window
 from .stage import CpuStageOp, StageOp, YieldOp, yielded
 from .tuples import GetOp, TupleOp
+from .winograd import WinogradInputOp, WinogradOutputOp
 
 __all__ = [
     "ELEMENTWISE_OPS", "ArgsortOp", "BitcastOp", "BroadcastOp", "CastOp", "CompositeOp", "Computation", "ConcatOp",
@@ -35,6 +36,7 @@ Graph = Dialect(
         *ELEMENTWISE_OPS.values(),
         *(CastOp, BitcastOp),
         *(ReshapeOp, TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp),
+        *(WinogradInputOp, WinogradOutputOp),
         *(MatmulOp, ConvOp, ReduceOp, PoolOp),
         *(SoftmaxOp, QuantizeOp, DequantizeOp),
         *(RequantizeOp, LookupOp, ObservedOp),

@@ -13,6 +13,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import SymbolTable
 
+from ...mapping.layout import border_boxes
 from ..attributes import buffer_bytes, buffer_for, layout_of
 from ..interfaces import Machine
 from ..numbers import Blob, BlobAttr, IntAttr, IntsAttr, NumberAttr, WordAttr
@@ -156,20 +157,9 @@ class BorderOp(LowOp):
             all(0 <= b <= size - a <= size for b, size, a in zip(before, shape, after, strict=True)), "no such border"
         )
 
-    def slabs(self) -> list[list[range]]:
-        """Boxes that together cover the border once."""
-        shape = shape_of(self.values[0])
-        inside = [range(b, size - a) for b, size, a in zip(self.before.data, shape, self.after.data, strict=True)]
-        boxes = [
-            [*inside[:axis], edge, *map(range, shape[axis + 1 :])]
-            for axis, size in enumerate(shape)
-            for edge in (range(inside[axis].start), range(inside[axis].stop, size))
-        ]
-        return [box for box in boxes if all(box)]
-
     def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
         array = layout_of(self.values[0]).read(operands[0], shape_of(self.values[0]))
-        for box in self.slabs():
+        for box in border_boxes(array.shape, self.before.data, self.after.data):
             array[tuple(slice(part.start, part.stop) for part in box)] = self.fill.value(array.dtype)
         return ()
 

@@ -16,7 +16,7 @@ def is_pair_safe(weights: SSAValue) -> bool:
     array: Array | None = None
     if isinstance(tensor := weights.owner, TensorOp) and isinstance(constant := tensor.values[0].owner, WeightsOp):
         array = constant.value.data.array
-    if array is None or array.dtype != np.int8 or array.ndim < 2 or array.shape[-2] % 2:
+    if array is None or array.dtype != np.int8 or array.ndim < 2 or array.size // array.shape[-1] % 2:
         return False
     pairs = array.reshape(-1, 2, array.shape[-1]).astype(np.int16)
     return bool(np.abs(pairs.sum(1)).max(initial=0) <= 128)

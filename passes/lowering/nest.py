@@ -14,12 +14,12 @@ from ...dialects.numbers import WordAttr
 from ...dialects.tensors import dtype_of
 from ...errors import MappingError
 from ...mapping.index import Index, ravel, unravel
-from ...mapping.layout import Layout
-from ...mapping.regions import Span, needed_regions
+from ...mapping.regions import Reach, Span, needed_regions
 from ...mapping.schedule import Loop, Mapping, Tag, cut
 from ...mapping.space import Apply, Formula, Reduce, byte_factors, identity, reads
 from ...mapping.vectors import CACHE_LINE, lanes_of
 from ...targets.cpu import InstructionSet
+from .border import fill_border
 from .builder import SCALAR, Lanes, LoopBuilder, value_type
 from .dot import dot_instruction
 from .elements import LANE, Elements, Point, Source
@@ -173,12 +173,16 @@ class Nest:
         axes = {axis: span.anywhere(axis) for axis, span in tile.spans.items()}
         parallel = {name: self.elements.dimensions[name].substitute(axes) for name in self.space.parallel}
         producers = self.kernel.producers
-        regions = needed_regions(self.space, parallel, [(op.result, op.space()) for op in producers])
+        regions = needed_regions(Reach(self.space), parallel, [(op.result, Reach(op.space())) for op in producers])
         for producer in (producers[number] for number in sorted(numbers)):
-            region, dtype = regions[producer.result], dtype_of(producer.result)
-            shape = [span.extent for span in region]
-            layout = _tile_layout(shape, dtype.itemsize)
-            part = Source(self.build.buffer(shape, dtype, layout), layout, tuple(span.start for span in region))
+            region, border = regions[producer.result], producer.border
+            layout = producer.box_layout(region)
+            buffer = self.build.buffer(layout.padded_shape, dtype_of(producer.result), layout)
+            origin = tuple(span.start for span in region)
+            if border is not None:
+                fill_border(self.build, self.isa, buffer, border.before.data, border.after.data, border.fill_value)
+                origin = tuple(start - before for start, before in zip(origin, border.before.data, strict=True))
+            part = Source(buffer, layout, origin)
             with self.build.located(producer.location):
                 Nest(self.build, self.isa, producer, self.elements.sources, part, region).lower()
             self.elements.sources[producer.result] = part
@@ -340,11 +344,3 @@ def _with_vector_width(mapping: Mapping, sizes: dict[str, int], lanes: int) -> t
     if span > lanes:
         outer.append(Loop(vector.axis, lanes))
     return (*outer, vector), max(2, 1 << (min(span, lanes) - 1).bit_length())
-
-
-def _tile_layout(shape: Sequence[int], itemsize: int) -> Layout:
-    """Dense, except that planes a multiple of 2 KB apart would fight over the same cache sets."""
-    strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    if strides and strides[0] * itemsize % 2048 == 0:
-        strides[0] += CACHE_LINE // itemsize
-    return Layout.strided(shape, strides)

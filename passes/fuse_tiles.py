@@ -1,0 +1,95 @@
+"""Nest kernels in the kernel that reads them, where computing them a tile at a time is estimated to be quicker.
+
+This is what keeps Winograd's planes, an expanded bottleneck, attention's scores and a softmax's rows in cache.
+
+    %e = apu.kernel { graph.conv %x, %expand }          %y = apu.kernel {
+    %p = graph.pad %e                            ->       %e = apu.kernel { graph.conv %x, %expand }
+    %y = apu.kernel { graph.conv %p, %depthwise }         %p = graph.pad %e
+                                                          graph.conv %p, %depthwise
+                                                        }
+"""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from ..dialects.attributes import is_dense
+from ..dialects.graph import PadOp
+from ..dialects.kernel import CompiledStageOp, KernelOp
+from ..dialects.locations import fused_location
+from ..dialects.module import target_of
+from ..mapping.fusion import Part, best_tiling
+from ..targets.cpu import Cpu
+from .rewriting import stages
+
+MAX_PRODUCERS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    kernels: tuple[KernelOp, ...]
+    """In the order of the block."""
+    cycles: float
+
+
+def _readers(kernel: KernelOp) -> list[Operation | None] | None:
+    """The kernels that read this one, directly or through its one pad; None if anything else needs it."""
+    users = [use.operation for use in kernel.result.uses]
+    pads = [op for op in users if isinstance(op, PadOp)]
+    users = [op for op in users if op not in pads] + [use.operation for op in pads for use in op.result.uses]
+    readers = [op.parent_op() for op in users]
+    is_read = all(isinstance(reader, KernelOp) and reader.parent is kernel.parent for reader in readers)
+    return readers if readers and is_read and len(pads) < 2 else None
+
+
+def _groups(kernels: list[KernelOp], cpu: Cpu) -> list[Group]:
+    """Merge a kernel's group into its readers' if the estimate falls. The largest results have most to gain: they go first."""
+    order = {kernel: position for position, kernel in enumerate(kernels)}
+    parts = {kernel: Part(kernel.space(as_if_fused=True), kernel.result, cpu) for kernel in kernels}
+    groups: dict[Operation | None, Group] = {k: Group((k,), parts[k].alone) for k in kernels}
+    large = [kernel for kernel in reversed(kernels) if parts[kernel].bytes > cpu.l1_bytes / 2]
+    tried: set[tuple[Group, Group]] = set()
+    # A kernel with readers in several groups gets another chance once those may have merged.
+    for kernel in sorted(large, key=lambda kernel: -parts[kernel].bytes) * 2:
+        mine, targets = groups[kernel], {groups[reader] for reader in _readers(kernel) or ()}
+        if len(targets) != 1 or (theirs := targets.pop()) is mine or (mine, theirs) in tried:
+            continue
+        tried.add((mine, theirs))
+        *producers, root = merged = sorted((*mine.kernels, *theirs.kernels), key=order.__getitem__)
+        if len(producers) <= MAX_PRODUCERS:
+            cycles = best_tiling(parts[root], [parts[op] for op in producers], cpu).cycles
+            if cycles < mine.cycles + parts[kernel].round_trip + theirs.cycles:
+                groups.update(dict.fromkeys(merged, Group(tuple(merged), cycles)))
+    return list(dict.fromkeys(groups.values()))
+
+
+def fuse_tiles(block: Block, cpu: Cpu) -> None:
+    for op in block.ops:
+        for region in () if isinstance(op, KernelOp) else op.regions:
+            fuse_tiles(region.block, cpu)
+    for group in _groups([op for op in block.ops if isinstance(op, KernelOp)], cpu):
+        *producers, root = group.kernels
+        pads = {op: [use.operation for use in op.result.uses if isinstance(use.operation, PadOp)] for op in producers}
+        nested = [block.detach_op(op) for producer in producers for op in (producer, *pads[producer])]
+        Rewriter.insert_op(nested, InsertPoint.at_start(root.body.block))
+        root.location = fused_location(group.kernels)
+
+
+@dataclass(frozen=True)
+class FuseTilesPass(ModulePass):
+    name = "fuse-tiles"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for stage in stages(op):
+            if isinstance(stage, CompiledStageOp) and not is_settled(stage):
+                fuse_tiles(stage.graph.block, target_of(op).cpu)
+
+
+def is_settled(stage: CompiledStageOp) -> bool:
+    """Once any kernel is nested, has a layout or is mapped, the choices here have been made."""
+    kernels = (op for op in stage.walk() if isinstance(op, KernelOp))
+    return any(op.producers or op.mapping is not None or not is_dense(op.result) for op in kernels)
