@@ -90,7 +90,9 @@ class CPrinter:
         def text(index: Index) -> str:
             terms = [(atom_text(atom), factor) for atom, factor in index.terms]
             known = sum(int(term) * factor for term, factor in terms if term.isdecimal())
-            return join_terms([(term, factor) for term, factor in terms if not term.isdecimal()], index.constant + known)
+            return join_terms(
+                [(term, factor) for term, factor in terms if not term.isdecimal()], index.constant + known
+            )
 
         return text(op.at.data)
 

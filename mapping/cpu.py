@@ -102,7 +102,11 @@ class _Search:
     @cached_property
     def _streamed(self) -> list[Axis]:
         problem, tile = self.problem, self.tile
-        if tile.axes and not problem.reduced and any(a.lane_stride(tile.axes[-1]) not in (0, 1) for a in problem.accesses):
+        if (
+            tile.axes
+            and not problem.reduced
+            and any(a.lane_stride(tile.axes[-1]) not in (0, 1) for a in problem.accesses)
+        ):
             return []
         is_product = bool(problem.reduced) and not tile.slides
         return [axis for axis in tile.axes if not problem.is_reduced(axis) and not (is_product and axis == tile.lane)]

@@ -118,6 +118,18 @@ def guard(conditions: Sequence[Index], then: Callable[[], Formula], otherwise: C
     return Guard(value.dtype, undecided, value, otherwise()) if undecided else value
 
 
+def choose(index: Index, starts: Sequence[int], option: Callable[[int], Formula]) -> Formula:
+    """`option(n)`, for the last n whose start the index has reached."""
+
+    def among(first: int, end: int) -> Formula:
+        if end - first == 1:
+            return option(first)
+        middle = (first + end) // 2
+        return guard([index - starts[middle]], lambda: among(middle, end), lambda: among(first, middle))
+
+    return among(0, len(starts))
+
+
 def read_padded(read: Reader, at: Sequence[Index], shape: Sequence[int], fill: Literal) -> Formula:
     """An element of an operand that has the value `fill` outside its shape."""
     inside = [bound for index, size in zip(at, shape, strict=True) for bound in (index, size - 1 - index)]

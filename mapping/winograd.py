@@ -1,6 +1,6 @@
 """Winograd's minimal filtering, F(m x m, 3 x 3): a tile of m x m outputs from (m + 2)**2 products a channel, not 9m**2.
 
-    Y = OUTPUT [(WEIGHTS g WEIGHTS') * (INPUT d INPUT')] OUTPUT'
+Y = OUTPUT [(WEIGHTS g WEIGHTS') * (INPUT d INPUT')] OUTPUT'
 """
 
 from dataclasses import dataclass

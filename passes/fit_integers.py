@@ -61,7 +61,9 @@ def whole_groups_of_a_row(op: ConvOp, build: GraphBuilder) -> SSAValue | None:
     missing = -(taps * channels) % DOT_BYTES
     x = _padded_input(op, build, -(-missing // channels))
     x = build.reshape(x, (*shape_of(x)[:-2], prod(shape_of(x)[-2:]), 1))
-    rows = np.pad(weights.reshape(*outer, taps * channels, 1, filters), [(0, 0)] * len(outer) + [(0, missing), (0, 0), (0, 0)])
+    rows = np.pad(
+        weights.reshape(*outer, taps * channels, 1, filters), [(0, 0)] * len(outer) + [(0, missing), (0, 0), (0, 0)]
+    )
     strides = (*op.strides.data[:-1], op.strides.data[-1] * channels)
     sums = build.conv(x, build.constant(rows), strides=strides, dilations=op.dilations.data)
     return build.slice(sums, [range(size) for size in op.shape])

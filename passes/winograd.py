@@ -1,8 +1,8 @@
 """Compute 3x3 convolutions with fewer multiplications, where the cost model expects a gain. The weights grow.
 
-                                      %v = graph.winograd_input (graph.pad %x) tile 4
-    %y = graph.conv %x, %w     ->     %m = graph.matmul %v, %w_transformed
-                                      %y = graph.winograd_output %m tile 4
+                                  %v = graph.winograd_input (graph.pad %x) tile 4
+%y = graph.conv %x, %w     ->     %m = graph.matmul %v, %w_transformed
+                                  %y = graph.winograd_output %m tile 4
 """
 
 from dataclasses import dataclass

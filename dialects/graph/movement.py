@@ -12,7 +12,7 @@ from xdsl.irdl import irdl_op_definition, prop_def
 
 from ...errors import InputError
 from ...mapping.index import Index, ravel, unravel
-from ...mapping.space import Formula, Literal, Lookup, Reader, guard, read_padded
+from ...mapping.space import Formula, Literal, Lookup, Reader, choose, read_padded
 from ..locations import node_names
 from ..numbers import IntAttr, IntsAttr, NumberAttr
 from ..tensors import Array, Shape, dtype_of, require, shape_of, size_of, tensor_type
@@ -190,14 +190,7 @@ class ConcatOp(Computation):
 
     def element(self, at: Sequence[Index], *operands: Reader) -> Formula:
         axis, starts = self.axis.data, self.starts
-
-        def among(first: int, end: int) -> Formula:
-            if end - first == 1:
-                return operands[first]([*at[:axis], at[axis] - starts[first], *at[axis + 1 :]])
-            middle = (first + end) // 2
-            return guard([at[axis] - starts[middle]], lambda: among(middle, end), lambda: among(first, middle))
-
-        return among(0, len(operands))
+        return choose(at[axis], starts, lambda n: operands[n]([*at[:axis], at[axis] - starts[n], *at[axis + 1 :]]))
 
 
 _lookups = count()

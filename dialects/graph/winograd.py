@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, prop_def
 
 from ...mapping.index import Index
-from ...mapping.space import Formula, Reader, guard
+from ...mapping.space import Formula, Reader, choose
 from ...mapping.winograd import TRANSFORMS, Matrix
 from ..functions import apply
 from ..numbers import IntAttr
@@ -19,10 +19,16 @@ from .movement import UnaryOp
 
 
 def _combination(row: Sequence[float], values: Sequence[Formula]) -> Formula:
-    terms = sorted(((factor, value) for factor, value in zip(row, values, strict=True) if factor), key=lambda t: t[0] != 1)
+    terms = sorted(
+        ((factor, value) for factor, value in zip(row, values, strict=True) if factor), key=lambda t: t[0] != 1
+    )
     (_, total), *others = terms  # Every row has a 1.
     for factor, value in others:
-        total = apply("fma", value, factor, total) if abs(factor) != 1 else apply("add" if factor > 0 else "sub", total, value)
+        total = (
+            apply("fma", value, factor, total)
+            if abs(factor) != 1
+            else apply("add" if factor > 0 else "sub", total, value)
+        )
     return total
 
 
@@ -30,12 +36,7 @@ def _times(matrix: Matrix, row: Index, value: Callable[[int], Formula]) -> Formu
     """One element of a matrix times a vector. The guards vanish where a mapping expands the row's dimension."""
     values = [value(column) for column in range(len(matrix[0]))]
 
-    def from_row(first: int) -> Formula:
-        if first == len(matrix) - 1:
-            return _combination(matrix[first], values)
-        return guard([first - row], lambda: _combination(matrix[first], values), lambda: from_row(first + 1))
-
-    return from_row(0)
+    return choose(row, range(len(matrix)), lambda number: _combination(matrix[number], values))
 
 
 def _sandwich(matrix: Matrix, i: Index, j: Index, value: Callable[[int, int], Formula]) -> Formula:

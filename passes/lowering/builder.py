@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -25,6 +26,7 @@ STACK_BYTES = 4096
 """Larger buffers go to the thread's scratch memory."""
 
 
+@cache
 def value_type(dtype: DType, width: int = 1) -> Attribute:
     return ELEMENT_TYPES[dtype] if width == 1 else VectorType(ELEMENT_TYPES[dtype], [width])
 

@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 from ...dialects.tensors import dtype_of
 from ...mapping.index import Index
 from ...mapping.layout import Layout
-from ...mapping.space import Apply, Formula, Guard, Literal, Lookup, Read
+from ...mapping.space import Apply, Formula, Guard, Literal, Lookup, Read, Reduce
 from ...targets.cpu import InstructionSet
 from .builder import SCALAR, Lanes, LoopBuilder
 from .expansions import expand
@@ -65,20 +65,38 @@ class Elements:
         self.sources = sources
         self.dimensions = dimensions
         self._offsets: dict[tuple[Source, tuple[Index, ...]], Index] = {}
+        self._axes: dict[Formula, frozenset[str] | None] = {}
+        self._indices: dict[Index, Index] = {}
         self._expansions: dict[Formula, Formula | None] = {}
 
     def offset(self, source: Source, indices: tuple[Index, ...]) -> Index:
         """Over the axes. Going by way of them lets the digits of a collapsed axis join up again."""
         if (source, indices) not in self._offsets:
-            self._offsets[source, indices] = source.offset(tuple(i.substitute(self.dimensions) for i in indices))
+            self._offsets[source, indices] = source.offset(tuple(map(self._over_axes, indices)))
         return self._offsets[source, indices]
 
     def value(self, formula: Formula, point: Point) -> SSAValue:
         """A scalar if it is the same in all lanes."""
         if formula in point.given:
             return point.given[formula]
+        axes = self._axes_of(formula)
+        place = point if axes is None else (point.lanes, *map(point.indices.get, axes))
         with self.build.located(self.origins.get(formula)):
-            return self.build.once((formula, point), lambda: self._compute(formula, point))
+            return self.build.once((formula, place), lambda: self._compute(formula, point))
+
+    def _axes_of(self, formula: Formula) -> frozenset[str] | None:
+        """The variables that a value depends on, so that points which agree in them share it; None if it is `given`."""
+        if formula not in self._axes:
+            parts = [self._axes_of(part) for part in formula.parts]
+            names = [name for index in _indices(formula) for name in self._over_axes(index).variables]
+            is_given = type(formula) in (Formula, Reduce) or None in parts
+            self._axes[formula] = None if is_given else frozenset(names).union(*filter(None, parts))
+        return self._axes[formula]
+
+    def _over_axes(self, index: Index) -> Index:
+        if index not in self._indices:
+            self._indices[index] = index.substitute(self.dimensions)
+        return self._indices[index]
 
     def store(self, target: Source, indices: tuple[Index, ...], value: SSAValue, point: Point) -> None:
         offset = self.offset(target, indices)
@@ -124,7 +142,7 @@ class Elements:
         return self.build.once(key, lambda: self.build.load(source.buffer, first, lanes, stride))
 
     def _guard(self, guard: Guard, point: Point) -> SSAValue:
-        conditions = [c.substitute(self.dimensions).substitute(point.indices) for c in guard.conditions]
+        conditions = [self._over_axes(condition).substitute(point.indices) for condition in guard.conditions]
         if any(condition.high < 0 for condition in conditions):
             return self.value(guard.otherwise, point)
         undecided = [condition for condition in conditions if condition.low < 0]
@@ -143,14 +161,7 @@ class Elements:
 
     def _varies(self, formula: Formula, point: Point) -> bool:
         """Whether the value may differ between lanes."""
-        indices = (
-            index
-            for node in formula.walk()
-            for index in (
-                node.indices if isinstance(node, Read) else node.conditions if isinstance(node, Guard) else ()
-            )
-        )
-        return any(point.split(index.substitute(self.dimensions))[1] != 0 for index in indices)
+        return any(point.split(self._over_axes(index))[1] != 0 for node in formula.walk() for index in _indices(node))
 
     def _lane_by_lane(self, formula: Formula, point: Point) -> SSAValue:
         """The fallback for what vectors cannot do."""
@@ -158,3 +169,7 @@ class Elements:
         with self.build.loop(point.lanes.count, LANE) as lane:
             self.build.store(lanes, lane, self.value(formula, point.in_lane(lane)))
         return self.build.load(lanes, Index(), point.lanes)
+
+
+def _indices(node: Formula) -> tuple[Index, ...]:
+    return node.indices if isinstance(node, Read) else node.conditions if isinstance(node, Guard) else ()
