@@ -1,6 +1,6 @@
 """Runs ONNX's node tests, and writes the operator page from the results.
 
-python test/conformance.py [REGEX] [--interpret]    run some, and list the failures
+python test/conformance.py [REGEX] [--interpret]    list the failures, and fail if any is new
 python test/conformance.py --write                  run all natively; write docs/operators.md and the known shortfalls
 """
 
@@ -28,6 +28,7 @@ from afe.runtime.interpreter import interpret
 
 ROOT = Path(__file__).resolve().parents[1]
 SHORTFALLS = ROOT / "test/frontends/onnx/node_shortfalls.txt"
+VERDICTS = ("strict", "pass", "refused", "wrong", "crashed")
 TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in ELEMENT_TYPES}
 
 
@@ -67,7 +68,7 @@ def _native(model, inputs):
 
 
 def outcome(name, interpreted=False):
-    """("strict", "pass", "refused", "wrong" or "crashed", the reason)"""
+    """One of the verdicts, and the reason for a failure."""
     test = node_tests()[name]
     try:
         for inputs, expected in test.data_sets:
@@ -79,9 +80,15 @@ def outcome(name, interpreted=False):
     return verdict, ""
 
 
+@cache
 def known_shortfalls():
     """The verdict of each test that does not pass with `strict`."""
     return dict(line.split() for line in SHORTFALLS.read_text().splitlines() if not line.startswith("#"))
+
+
+def is_regression(name, verdict, interpreted=False):
+    expected = known_shortfalls().get(name, "strict")
+    return VERDICTS.index(verdict) > max(VERDICTS.index(expected), VERDICTS.index("pass") if interpreted else 0)
 
 
 def operator_of(name):
@@ -106,7 +113,7 @@ def page(verdicts):
         "that is, wholly in compiled kernels.",
         f"{total['refused']} are refused with an error,",
         f"{total['wrong']} miss the expected values, and {total['crashed']} crash.",
-        "An input that decides a shape counts as a constant: see [ONNX models](onnx.md#the-onnx-backend).",
+        "[ONNX models](onnx.md#the-onnx-backend) explains the misses, and how inputs that decide shapes are treated.",
         "",
         "| Operator | Tests | Compiled | With a CPU stage | Refused | Wrong |",
         "|---|--:|--:|--:|--:|--:|",
@@ -141,6 +148,8 @@ def main():
         (ROOT / "docs/operators.md").write_text(page(verdicts))
         lines = [f"{name} {verdict}\n" for name, verdict in verdicts.items() if verdict != "strict"]
         SHORTFALLS.write_text("".join([f"# onnx {onnx.__version__}; written by test/conformance.py\n", *lines]))
+    elif worse := [name for name, verdict in verdicts.items() if is_regression(name, verdict, args.interpret)]:
+        return f"worse than recorded: {' '.join(worse)}"
     return 0 if names else "no test matches"
 
 

@@ -1,4 +1,4 @@
-"""Nodes whose operator the user has registered with `afe.register_operator`."""
+"""Nodes whose operator the user has registered with `afe.register_operator` or `dsl.register_operator`."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from ...dialects.graph.host import call_operator
 from ...dialects.operators import HostOperator, find_operator, qualified_name
 from ...dialects.tensors import OPEN, Array, dtype_of, is_static, shape_of, tensor_type
 from ...errors import ModelError
+from ..dsl.operators import DslOperator
 from .context import Context, check
 from .registry import Operator
 
@@ -19,6 +20,12 @@ def custom_operator(domain: str, op_type: str) -> Operator | None:
     name = qualified_name(op_type, domain)
     if (registered := find_operator(name)) is None:
         return None
+    if isinstance(traced := registered.function, DslOperator):
+
+        def inline(g: Context, *inputs: SSAValue | None, **attributes: Any) -> list[SSAValue]:
+            return traced(g, inputs, {key: _plain(key, value) for key, value in attributes.items()})
+
+        return Operator(inline, since=1, open_shapes=False, sequences=False)
 
     def call(g: Context, *inputs: SSAValue | None, **attributes: Any) -> tuple[SSAValue, ...]:
         keywords = {key: _plain(key, value) for key, value in attributes.items()}

@@ -82,6 +82,8 @@ class Scope:
 
     def run(self, nodes: Sequence[NodeProto], outputs: Sequence[str], given: Iterable[str]) -> list[Value]:
         check_nesting(self.depth)
+        self.session.nodes += not nodes  # even a loop with an empty body must reach the limit
+        check_count(self.session.nodes)
         for node in needed_nodes(nodes, outputs, set(given)):
             self._import(node)
         return self._values(outputs)
@@ -109,7 +111,7 @@ class Scope:
             return value
         try:
             op = ConstantOp(self.session.reader.blob(value.tensor))
-            op.location = node_location(name)
+            op.location = node_location(str(name))
             value.block.add_op(op)
             result = op.result
         except ModelError as error:
@@ -228,7 +230,8 @@ class Scope:
                     raise NotStatic("an input's shape", value)
             results = operator.function(g, *inputs, **attributes)
         except NotStatic as reason:
-            self.session.wanted.append(reason.value)
+            if is_static(reason.value):
+                self.session.wanted.append(reason.value)
             if (fallback := find_fallback()) is None:
                 raise
             results = fallback(g, inputs, attributes, reason)

@@ -66,6 +66,9 @@ class Importer:
         scope = Scope(session, Block(), self._opsets(), declared={v.name: v.type for v in graph.value_info})
         check_size(graph, session.functions)
         names = chosen_outputs(graph, outputs)
+        # Protobuf gives bytes for text that is not UTF-8.
+        for name in (*names, *(input.name for input in real_inputs(graph))):
+            check(type(name) is str, f"the name {name!r} is not UTF-8: rename that tensor")
         scope.declare(graph)
         self._add_inputs(scope, InputShapes(real_inputs(graph), shapes, dims, batch_size), outputs and names)
         try:

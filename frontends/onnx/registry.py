@@ -43,6 +43,9 @@ class Operator:
             absent = position >= len(inputs) or (not inputs[position] and "None" not in str(parameter.annotation))
             if absent and parameter.default is parameter.empty:
                 raise ModelError(f"input {position} ({parameter.name}) is missing")
+        rest = next((p for p in self._parameters if p.kind is p.VAR_POSITIONAL), None)
+        if rest is not None and "None" not in str(rest.annotation) and not all(inputs[len(positional) :]):
+            raise ModelError(f"one of its {rest.name} is left empty")
         if inspect.Parameter.VAR_KEYWORD not in kinds and (unknown := sorted(set(attributes) - set(keywords))):
             raise ModelError(f"attribute {unknown[0]!r} is unknown; the operator takes {', '.join(keywords) or 'none'}")
         for name, parameter in keywords.items():

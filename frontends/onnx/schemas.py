@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper
+from onnx.shape_inference import InferenceError
 from xdsl.dialects.builtin import TensorType
 from xdsl.ir import SSAValue
 
@@ -78,7 +79,10 @@ def schema_function(node: NodeProto, opset: int, inputs: Sequence[Value]) -> Fun
     if schema.has_context_dependent_function:
         version = nearest(schema.context_dependent_function_opset_versions)
         types = [_type_proto(value).SerializeToString() for value in inputs]
-        body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        except InferenceError as error:
+            raise ModelError(str(error)) from None
     else:
         body = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
     function = FunctionProto.FromString(body)

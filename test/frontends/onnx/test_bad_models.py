@@ -152,6 +152,7 @@ def test_a_bad_node_after_a_blocker_is_found_too():
         ("y = Relu(ghost)", "'ghost' is not an input"),
         ("y = Relu(x) y = Neg(x)", "defined twice"),
         ("y = Add(x)", "input 1 (b) is missing"),
+        ('y = Sum(x, "", x)', "left empty"),
         ("y = Relu(x, x)", "takes at most 1"),
         ("y, y2 = Relu(x)", "2 outputs"),
         ("y = Concat(x, x)", "'axis' is missing"),
@@ -198,6 +199,21 @@ def test_functions_that_expand_without_end():
     assert f"nest over {MAX_NESTING} deep" in refusal(chain(MAX_NESTING, "q = {0}(p)"))
     assert "calls itself" in refusal(chain(1, "q = local.F0(p)"))
     import_onnx(chain(MAX_NESTING - 1, "q = {0}(p)"))
+
+
+def test_a_loop_that_unrolls_without_end(monkeypatch):
+    monkeypatch.setattr("afe.frontends.onnx.structure.MAX_NODES", 100)
+    loop = 'r = Loop(n, "", s) <body = b (int64 i, bool c, seq(float[]) t) => (bool c, seq(float[]) t) {}>'
+    model = model_of(f"s = SequenceConstruct(x) {loop} y = ConcatFromSequence<axis=0>(r)", X, n=1 << 60)
+    assert "over 100 nodes" in refusal(model)
+
+
+def test_names_that_are_not_utf8(tmp_path):
+    content = model_of("[node] y = Add(input, weight)", {"input": X["x"]}, weight=normal(3)).SerializeToString()
+    (path := tmp_path / "m.onnx").write_bytes(content.replace(b"node", b"n\xf6de").replace(b"weight", b"w\xe9ight"))
+    assert_close(imported_outputs(path, X), [X["x"] + normal(3)])
+    path.write_bytes(content.replace(b"input", b"\xefnput"))
+    assert "not UTF-8" in refusal(path)
 
 
 def test_a_long_chain_needs_no_recursion():
