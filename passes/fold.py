@@ -112,7 +112,7 @@ def _per_channel(op: ElementwiseOp) -> Array | None:
 @rule(ElementwiseOp)
 def fold_into_weights(op: ElementwiseOp, build: GraphBuilder) -> SSAValue | None:
     """(x * w + bias) * scale and (x * w + bias) + shift are again of the form x * w + bias."""
-    if op.FUNCTION not in ("add", "mul") or dtype_of(op.result) not in (np.float32, np.float64):
+    if op.FUNCTION not in ("add", "mul") or dtype_of(op.result).name not in ("float32", "float64"):
         return None
     product, bias, absorbed = op.inputs[0], None, [op]
     if isinstance(adder := product.owner, ElementwiseOp) and adder.FUNCTION == "add" and product.has_one_use():

@@ -20,8 +20,9 @@ import onnx
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))  # as pytest does, for `support`
 
+import afe
 from support.differential import TARGETS, case_of, check_case, shrink
-from support.nodes import value_info
+from support.nodes import one_node, value_info
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -g"
 SECONDS = 300
@@ -90,11 +91,11 @@ def main():
     if options.sanitize:
         restart_with_sanitizers()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import afe.api.compiler  # noqa: F401 - once here, and not in every child
 
     failures, seeds = 0, range(*options.seeds)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["AFE_CACHE_DIR"] = cache
+        afe.compile(one_node("Relu", np.zeros(1, np.float32))[0])  # loads the compiler here, and not in every child
         for seed in seeds:
             case, target = case_of(seed), options.target or TARGETS[seed % len(TARGETS)]
             if failure(case, target):

@@ -99,7 +99,7 @@ class LoopBuilder:
         at = Index(tuple(terms), at.constant)
         names = list(at.variables)
         operands = [*arguments, *(self._variables[name] for name in names)]
-        return kind(operands, type, at=IndexAttr(numbered(at, names.index)), **settings)
+        return kind(operands, type, (), at=IndexAttr(numbered(at, names.index)), **settings)
 
     @contextmanager
     def loop(self, count: int, name: str = "i", unroll: int | None = None) -> Generator[Index]:
