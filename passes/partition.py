@@ -1,88 +1,63 @@
-"""Give every op a back end, and gather the ops into few, numbered stages.
+"""Give every op a back end, and gather the ops into few, numbered stages. The module keeps the reasons.
 
-%a = graph.exp %x                 %a = apu.stage 1 (%p = %x) { graph.exp }
-%b = graph.host %a        ->      %b = graph.stage 2 (%q = %a) { graph.host }
+%q = graph.quantize %x                %q = ev.stage 1 (%a = %x) { graph.quantize }
+%s = graph.conv %q, %w        ->      %s = mla.stage 2 (%b = %q) { graph.conv }
+%y = graph.dequantize %s              %y = ev.stage 3 (%c = %s) { graph.dequantize }
+%z = graph.host %y                    %z = graph.stage 4 (%d = %y) { graph.host }
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from heapq import heappop, heappush
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
-from ..dialects.apu import ApuStageOp
-from ..dialects.graph import ConstantOp, CpuStageOp, Primitive, StageOp, YieldOp
-from ..dialects.interfaces import free_values
+from ..dialects.graph import ConstantOp, ContractionOp
 from ..dialects.locations import node_names
-from ..dialects.module import add_notice, main_function
-from ..dialects.tensors import is_static
-from ..errors import ModelError
+from ..dialects.module import add_notice, main_function, target_of
+from ..dialects.reasons import set_reasons
+from ..dialects.tensors import dtype_of
+from ..dialects.text import make_context
+from ..errors import InputError, ModelError, TargetError
+from ..targets.backend import Backend
+from ..targets.rules import Reason
+from ..targets.target import Target
+from .assignments import Assignments, assignments
+from .flatten_tuples import forward_items
+from .placement import Placement, describe, suggestion
+from .placement_facts import is_conversion, operator_name
 from .rewriting import is_partitioned
+from .staging import STAGES, form_stages
+
+_SHOWN = 8
+"""Nodes in one error."""
 
 
-def _has_kernel(op: Operation) -> bool:
-    """Control flow is compiled if all that is in it is."""
-    return all(
-        (isinstance(inner, Primitive | ConstantOp | YieldOp) or inner.regions)
-        and all(map(is_static, (*inner.operands, *inner.results)))
-        for inner in op.walk()
-    )
+def _pins(place: Assignments) -> Mapping[str, Backend]:
+    pins: dict[str, Backend] = {}
+    for pattern, name in assignments(place, "--place", "/head/*=apu").items():
+        backend = name if isinstance(name, Backend) else Backend.get_backend_from_name(str(name).strip())
+        if backend is None or backend not in STAGES:
+            raise InputError(f"cannot place {pattern!r} on {name!r}: the back ends are mla, ev, apu and cpu")
+        pins[pattern] = backend
+    return pins
 
 
-def schedule(places: Mapping[Operation, type[StageOp]]) -> list[list[Operation]]:
-    """Runs of ops with one back end, in an order that can run. A run takes every op that becomes ready."""
-    ops = list(places)
-    users: dict[Operation, list[int]] = defaultdict(list)
-    waiting = Counter[int]()
-    for number, op in enumerate(ops):
-        for producer in {value.owner for value in free_values([op])}:
-            if isinstance(producer, Operation) and producer in places:
-                users[producer].append(number)
-                waiting[number] += 1
-    ready: dict[type[StageOp], list[int]] = defaultdict(list)
-    for number, op in enumerate(ops):
-        if not waiting[number]:
-            ready[places[op]].append(number)
-    runs: list[list[Operation]] = []
-    while queue := min(filter(None, ready.values()), default=None):
-        runs.append([])
-        while queue:
-            runs[-1].append(op := ops[heappop(queue)])
-            for user in users[op]:
-                waiting[user] -= 1
-                if not waiting[user]:
-                    heappush(ready[places[ops[user]]], user)
-    return runs
+def _check_rules(target: Target) -> None:
+    """A misspelt operator would quietly keep its layers off the back end."""
+    listed = [(unit, rule) for unit in target.rules.units if unit.source for rule in unit.operators or ()]
+    known = [operator_name(op) for op in make_context().get_dialect("graph").operations] if listed else []
+    for unit, rule in listed:
+        if rule.name not in known:
+            near = suggestion(rule.name.lower(), known)
+            raise TargetError(f"{unit.cite(rule.line)}: there is no operator {rule.name!r}; the nearest are {near}")
 
 
-def outline(kind: type[StageOp], number: int, ops: list[Operation], before: Operation) -> None:
-    """Move ops into a new stage, which gets its own copy of each constant that they use."""
-    inside = {inner for op in ops for inner in op.walk()}
-    results = [value for op in ops for value in op.results if any(use.operation not in inside for use in value.uses)]
-    body, inputs, renamed = Block(), list[SSAValue](), dict[SSAValue, SSAValue]()
-    for op in ops:
-        for value in free_values([op]):
-            if value in renamed or value.owner in inside:
-                continue
-            if isinstance(value.owner, ConstantOp):
-                body.add_op(value.owner.clone(renamed))
-            else:
-                inputs.append(value)
-                renamed[value] = body.insert_arg(value.type, len(body.args))
-        op.detach()
-        body.add_op(op)
-        for inner in op.walk():
-            inner.operands = [renamed.get(value, value) for value in inner.operands]
-    body.add_op(end := YieldOp(*results))
-    stage = kind(number, inputs, body)
-    for old, new in zip(results, stage.results, strict=True):
-        old.replace_uses_with_if(new, lambda use: use.operation is not end and use.operation not in inside)
-    assert before.parent is not None
-    before.parent.insert_op_before(stage, before)
+def _explained(placement: Placement, ops: Sequence[Operation]) -> str:
+    lines = [f"\n  {describe(op)}: {'; '.join(placement.reasons[op])}" for op in ops[:_SHOWN]]
+    return "".join(lines) + f"\n  and {len(ops) - _SHOWN} more" * (len(ops) > _SHOWN)
 
 
 @dataclass(frozen=True)
@@ -91,25 +66,37 @@ class PartitionPass(ModulePass):
 
     strict: bool = False
     """Refuse a model that needs a CPU stage."""
+    place: Assignments = None
+    """A back end for the nodes whose names match each pattern."""
+    require: str | None = None
+    """With "mla", refuse a model that computes anything elsewhere."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if is_partitioned(op):
             return
-        block = main_function(op).body.block
+        target, block = target_of(op), main_function(op).body.block
+        _check_rules(target)
+        if self.require is not None and Backend.get_backend_from_name(self.require) is not Backend.MLA:
+            raise InputError(f"only mla can be required, not {self.require!r}")
+        if self.require is not None and target.accelerator is None:
+            raise InputError(f"the target {target.name} has no MLA: choose one that has, like mlsoc")
+        forward_items(block)
         *ops, end = block.ops
-        places: dict[Operation, type[StageOp]] = {
-            inner: ApuStageOp if _has_kernel(inner) else CpuStageOp
-            for inner in ops
-            if not isinstance(inner, ConstantOp) or inner.result in end.operands
-        }
-        self._report(op, [inner for inner, kind in places.items() if kind is CpuStageOp])
-        for number, run in enumerate(schedule(places), 1):
-            outline(places[run[0]], number, run, end)
-        for inner in ops:
-            if inner not in places:
-                block.erase_op(inner)
+        ops = [inner for inner in ops if not isinstance(inner, ConstantOp) or inner.result in end.operands]
+        placement = Placement(ops, target, _pins(self.place), whatever_it_costs=self.require is not None)
+        self._report_fallbacks(op, placement)
+        if target.accelerator is not None:
+            self._report_misses(op, placement)
+        reasons = (
+            Reason(tuple(node_names(inner)), operator_name(inner), backend.value, "; ".join(placement.reasons[inner]))
+            for inner, backend in placement.places.items()
+            if placement.reasons[inner]
+        )
+        set_reasons(op, reasons)
+        form_stages(op, placement.places, placement.layers)
 
-    def _report(self, module: ModuleOp, fallbacks: list[Operation]) -> None:
+    def _report_fallbacks(self, module: ModuleOp, placement: Placement) -> None:
+        fallbacks = [op for op, backend in placement.places.items() if backend is Backend.CPU]
         names = ", ".join(dict.fromkeys(name for op in fallbacks for name in node_names(op) or [op.name]))
         if fallbacks and self.strict:
             raise ModelError(
@@ -118,3 +105,18 @@ class PartitionPass(ModulePass):
             )
         if fallbacks:
             add_notice(module, f"these nodes have no compiled kernel, and run on the interpreter: {names}")
+
+    def _report_misses(self, module: ModuleOp, placement: Placement) -> None:
+        missed = [op for op, at in placement.places.items() if at is not Backend.MLA and not is_conversion(op)]
+        products = [dtype_of(op.result).kind for op in placement.places if isinstance(op, ContractionOp)]
+        advice = ""
+        if products and set(products) == {"f"}:
+            advice = "the model is in float, and the MLA runs int8: calibrate it with --calibrate PATH"
+            add_notice(module, advice)
+        elif missed and not placement.layers:
+            add_notice(module, "no part of the model runs on the MLA")
+        if missed and self.require is not None:
+            raise ModelError(
+                f"these nodes are not on the MLA:{_explained(placement, missed)}\n"
+                + (advice or "leave out --require mla, or end the model before them with --outputs")
+            )

@@ -11,16 +11,22 @@ from .bufferize import BufferizePass
 from .channels_last import ChannelsLastPass
 from .decompose import DecomposePass
 from .fit_integers import FitIntegersPass
+from .flatten_tuples import FlattenTuplesPass
 from .fold import FoldPass
 from .fuse import FusePass
 from .fuse_tiles import FuseTilesPass
+from .insert_pack import InsertPackPass
+from .insert_preprocessing import InsertPreprocessingPass
+from .insert_tessellation import InsertTessellationPass
 from .integerize import IntegerizePass
+from .lift_layers import LiftLayersPass
 from .lower_to_loops import LowerToLoopsPass
 from .map_loops import MapLoopsPass
 from .pack_weights import PackWeightsPass
 from .partition import PartitionPass
 from .plan_memory import PlanMemoryPass
 from .quantize import QuantizePass
+from .set_batch_size import SetBatchSizePass
 from .split_padding import SplitPaddingPass
 from .split_sums import SplitSumsPass
 from .winograd import WinogradPass
@@ -37,7 +43,13 @@ QUANTIZE: tuple[type[ModulePass], ...] = (
 )
 
 LOWER: tuple[type[ModulePass], ...] = (
+    InsertPreprocessingPass,
+    SetBatchSizePass,
+    LiftLayersPass,
     PartitionPass,
+    InsertTessellationPass,
+    InsertPackPass,
+    FlattenTuplesPass,
     DecomposePass,
     SplitSumsPass,
     WinogradPass,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import FunctionType
-from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -139,6 +139,11 @@ class StageOp(IRDLOperation, Executable, ABC):
         """The type that the stage has as a node of the model."""
         return self.type
 
+    def renew_results(self) -> Sequence[OpResult]:
+        """New results for what the graph now yields. The caller must move the uses of the old ones."""
+        self.results = SSAValues(OpResult(value.type, self, at) for at, value in enumerate(yielded(self.graph)))
+        return self.results
+
     def ports(self, side: str) -> tuple[Port, ...] | None:
         """The tensors among the stage's `INPUTS` or `OUTPUTS`, once they are tessellated."""
         ports = self.attributes.get(side)
@@ -190,11 +195,7 @@ class StageOp(IRDLOperation, Executable, ABC):
         if any(op.regions and not op.operands for op in self.graph.block.ops):
             raise InputError(f"stage {self.stage} is fused already: set its batch size before that")
         batch_block(self.graph.block, factor, self.graph.block.args)
-        stale, self.results = (
-            self.results,
-            tuple(OpResult(v.type, self, at) for at, v in enumerate(yielded(self.graph))),
-        )
-        for old, new in zip(stale, self.results, strict=True):
+        for old, new in zip(self.results, self.renew_results(), strict=True):
             old.replace_all_uses_with(new)
             for get in [use.operation for use in new.uses if isinstance(use.operation, GetOp)]:
                 Rewriter.replace_value_with_new_type(get.result, item_types(new)[get.index.data])

@@ -1,0 +1,22 @@
+"""Options that give a value to each of some names."""
+
+from typing import Any, cast
+
+from ..errors import InputError
+
+Assignments = tuple[str, ...] | dict[str, Any] | None
+"""A dictionary from Python, and NAME=VALUE texts from a command line."""
+
+
+def assignments(given: Assignments, flag: str, example: str) -> dict[str, Any]:
+    """In order. A name that is repeated has its last value, in the last place."""
+    if hasattr(given, "items"):
+        return {str(name): value for name, value in cast(dict[object, Any], given).items()}
+    found: dict[str, Any] = {}
+    for text in map(str, [given] if isinstance(given, str) else given or ()):
+        name, _, value = text.rpartition("=")
+        if not name or not value:
+            raise InputError(f"{flag} takes a name and a value, like {example}, not {text!r}")
+        found.pop(name, None)
+        found[name] = value
+    return found

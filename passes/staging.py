@@ -1,0 +1,139 @@
+"""Gathering ops into few, numbered stages."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from heapq import heappop, heappush
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from ..dialects.apu import ApuStageOp
+from ..dialects.ev import EvStageOp
+from ..dialects.graph import ConstantOp, CpuStageOp, StageOp, YieldOp
+from ..dialects.graph.stage import BATCH_SIZE
+from ..dialects.graph.tuples import GetOp, TupleOp
+from ..dialects.interfaces import free_values
+from ..dialects.mla import MlaStageOp
+from ..dialects.module import main_function
+from ..dialects.numbers import IntAttr
+from ..targets.backend import Backend
+
+STAGES = {kind.BACKEND: kind for kind in (MlaStageOp, EvStageOp, ApuStageOp, CpuStageOp)}
+
+Places = Mapping[Operation, Backend]
+"""In an order that can run, or nearly: it only breaks ties."""
+
+
+def backend_of(op: Operation) -> Backend:
+    """Of an op in a partitioned model. Tuples and their items, like all else outside the stages, have NONE."""
+    if isinstance(op, StageOp):
+        return op.backend
+    parent = op.parent_op()
+    return Backend.NONE if parent is None or isinstance(op, TupleOp | GetOp) else backend_of(parent)
+
+
+def schedule(places: Places, layers: Sequence[Sequence[Operation]] = ()) -> list[list[Operation]]:
+    """Runs of ops with one back end, in an order that can run, with no layer cut in two.
+
+    A run takes every op that becomes ready, and the MLA waits until nothing else can go on. So it has the fewest runs.
+    """
+    layer_of = {op: layer for layer in layers for op in layer}
+    units = [unit for op in places if op is (unit := layer_of.get(op, [op]))[-1]]
+    numbers = {op: number for number, unit in enumerate(units) for op in unit}
+    users: dict[int, list[int]] = defaultdict(list)
+    waiting = Counter[int]()
+    for number, unit in enumerate(units):
+        for producer in {numbers[value.owner] for value in free_values(unit) if value.owner in numbers}:
+            users[producer].append(number)
+            waiting[number] += 1
+    ready: dict[Backend, list[int]] = defaultdict(list)
+    for number, unit in enumerate(units):
+        if not waiting[number]:
+            ready[places[unit[0]]].append(number)
+
+    def urgency(backend: Backend) -> tuple[bool, bool, bool, int]:
+        return backend is not Backend.NONE, backend is Backend.MLA, backend is Backend.EV, ready[backend][0]
+
+    runs: list[list[Operation]] = []
+    while backend := min(filter(ready.get, ready), key=urgency, default=None):
+        runs.append([])
+        while ready[backend]:
+            runs[-1] += units[number := heappop(ready[backend])]
+            for user in users[number]:
+                waiting[user] -= 1
+                if not waiting[user]:
+                    heappush(ready[places[units[user][0]]], user)
+    return runs
+
+
+def leaving(ops: Sequence[Operation]) -> list[SSAValue]:
+    """The results of some ops that others use."""
+    inside = {inner for op in ops for inner in op.walk()}
+    return [value for op in ops for value in op.results if any(use.operation not in inside for use in value.uses)]
+
+
+def _outline(kind: type[StageOp], ops: list[Operation], before: Operation) -> None:
+    """Move ops into a new stage, which gets its own copy of each constant that they use.
+
+    An MLA stage has one result, which is a tuple if need be.
+    """
+    inside, results = {inner for op in ops for inner in op.walk()}, leaving(ops)
+    body, inputs, renamed = Block(), list[SSAValue](), dict[SSAValue, SSAValue]()
+    for op in ops:
+        for value in free_values([op]):
+            if value in renamed or value.owner in inside:
+                continue
+            if isinstance(value.owner, ConstantOp):
+                body.add_op(value.owner.clone(renamed))
+            else:
+                inputs.append(value)
+                renamed[value] = body.insert_arg(value.type, len(body.args))
+        op.detach()
+        body.add_op(op)
+        for inner in op.walk():
+            inner.operands = [renamed.get(value, value) for value in inner.operands]
+    is_tuple = kind is MlaStageOp and len(results) > 1
+    ending = [whole := TupleOp(results), YieldOp(whole.result)] if is_tuple else [YieldOp(*results)]
+    body.add_ops(ending)
+    stage = kind(1, inputs, body)
+    gets = [GetOp(stage.results[0], index) for index in range(len(results) * is_tuple)]
+    for old, new in zip(results, [get.result for get in gets] or stage.results, strict=True):
+        old.replace_uses_with_if(new, lambda use: use.operation not in inside and use.operation not in ending)
+    Rewriter.insert_op([stage, *gets], InsertPoint.before(before))
+
+
+def form_stages(module: ModuleOp, places: Places, layers: Sequence[Sequence[Operation]] = ()) -> None:
+    """Put ops in stages, and number all the stages. Ops with NONE, and stages that exist, are only put in order."""
+    block = main_function(module).body.block
+    *_, end = block.ops
+    for run in schedule(places, layers):
+        if places[run[0]] is Backend.NONE or isinstance(run[0], StageOp):
+            Rewriter.insert_op([block.detach_op(op) for op in run], InsertPoint.before(end))
+        else:
+            _outline(STAGES[places[run[0]]], run, end)
+    for op in list(block.ops):
+        if isinstance(op, ConstantOp):
+            block.erase_op(op)
+    for number, stage in enumerate((op for op in block.ops if isinstance(op, StageOp)), 1):
+        stage.number = IntAttr(number)
+        if BATCH_SIZE in module.attributes:
+            stage.attributes.setdefault(BATCH_SIZE, module.attributes[BATCH_SIZE])
+
+
+def topological_sort(module: ModuleOp) -> None:
+    """Make a model valid again after ops were put between its stages: the EV gets them, and stages are renumbered."""
+    block = main_function(module).body.block
+    *ops, end = block.ops
+    places: dict[Operation, Backend] = {}
+    for op in ops:
+        if isinstance(op, StageOp) and not isinstance(op, MlaStageOp):
+            *inner, last = op.graph.block.ops
+            Rewriter.inline_block(op.graph.block, InsertPoint.before(op), op.inputs)
+            Rewriter.replace_op(op, [], last.operands)
+            Rewriter.erase_op(last)
+            places |= dict.fromkeys(inner, op.backend)
+        else:
+            places[op] = backend_of(op) if isinstance(op, StageOp | TupleOp | GetOp) else Backend.EV
+    kept = {op: at for op, at in places.items() if not isinstance(op, ConstantOp) or op.result in end.operands}
+    form_stages(module, kept)

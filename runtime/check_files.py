@@ -1,0 +1,63 @@
+"""Check files: the bytes that each MLA stage is given and must give back, for testing real hardware."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from xdsl.ir import Operation, SSAValue
+
+from ..dialects.mla import MlaStageOp
+from ..dialects.module import main_function
+from ..dialects.text import parse_module
+from ..errors import InputError
+from ..mapping.tessellation import to_bytes
+from .feeds import Feeds, ordered
+from .interpreter import interpret
+from .package import IR, Package
+
+INDEX = "sections.json"
+
+
+def _section_bytes(package: Package, feeds: Feeds) -> dict[int, list[list[bytes]]]:
+    """For each MLA stage, its input sections and its output sections, from the interpreter."""
+    module = parse_module(package.files[IR].tobytes().decode(), "the package's IR", package.constant)
+    main, inputs = main_function(module), ordered(package.manifest.inputs, feeds)
+    values = dict[SSAValue, Any](zip(main.args, inputs, strict=True))
+
+    def keep(op: Operation, results: Sequence[Any]) -> None:
+        if op.parent is main.body.block:
+            values.update(zip(op.results, results, strict=True))
+
+    interpret(module, inputs, keep)
+    return {
+        stage.stage: [[to_bytes(values[value]).tobytes() for value in side] for side in (stage.inputs, stage.outputs)]
+        for stage in main.body.block.ops
+        if isinstance(stage, MlaStageOp)
+    }
+
+
+def write_check_files(package: Package, feeds: Feeds, folder: Path) -> list[Path]:
+    """Write a file for each section, and an index that says which is which and where each tensor lies."""
+    stages = [stage for stage in package.manifest.stages if stage.inputs or stage.outputs]
+    if not stages:
+        raise InputError("this package has no MLA stage to check: compile an int8 model for a target such as mlsoc")
+    data, files, index = _section_bytes(package, feeds), dict[str, bytes](), list[dict[str, Any]]()
+    for stage in stages:
+        entry: dict[str, Any] = {"stage": stage.stage, "inputs": [], "outputs": []}
+        sides = zip(("input", "output"), (stage.inputs, stage.outputs), data[stage.stage], strict=True)
+        for side, sections, contents in sides:
+            for number, (section, content) in enumerate(zip(sections, contents, strict=True)):
+                # Sections are named by users, so their names stay out of the paths.
+                files[name := f"stage{stage.stage}_{side}{number}.bin"] = content
+                entry[f"{side}s"].append({"file": name, **asdict(section)})
+        index.append(entry)
+    files[INDEX] = f"{json.dumps({'stages': index}, indent=2)}\n".encode()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+    except OSError as error:
+        raise InputError(f"cannot write check files to {folder}: {error.strerror}") from None
+    return [folder / name for name in files]

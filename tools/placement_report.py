@@ -1,0 +1,41 @@
+"""How `afe compile` tells where a model runs, and why."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ..targets.backend import Backend
+from .display import counted, printable, some_names
+
+if TYPE_CHECKING:
+    from ..runtime.manifest import Manifest, Section
+
+_SHOWN = 12
+"""Stages, and reasons. --json has them all."""
+
+
+def _describe(section: Section) -> str:
+    tensors = some_names([f"{tensor.name} ({tensor.layout})" for tensor in section.tensors])
+    return f"{printable(section.name)}, {section.size:,} bytes: {tensors}"
+
+
+def placement_lines(manifest: Manifest) -> Iterator[str]:
+    """Nothing for a model that is all on the APU for want of anywhere else."""
+    if not manifest.reasons:
+        return
+    for stage in manifest.stages[:_SHOWN]:
+        yield f"  stage {stage.stage:<4} {Backend(stage.backend).name:<4} {counted(len(stage.nodes), 'node')}"
+        yield from (f"    in       {_describe(section)}" for section in stage.inputs)
+        yield from (f"    out      {_describe(section)}" for section in stage.outputs)
+    if len(manifest.stages) > _SHOWN:
+        yield f"  and {counted(len(manifest.stages) - _SHOWN, 'more stage')}"
+    nodes: dict[tuple[Backend, str], dict[str, None]] = defaultdict(dict)
+    for reason in manifest.reasons:
+        nodes[Backend(reason.backend), reason.text].update(dict.fromkeys(reason.nodes or [reason.operator]))
+    costliest = sorted(nodes, key=lambda key: (Backend.CPU, Backend.APU, Backend.EV).index(key[0]))
+    for backend, text in costliest[:_SHOWN]:
+        yield f"  on the {backend.name:<3} {some_names(list(nodes[backend, text]))}: {printable(text)}"
+    if len(nodes) > _SHOWN:
+        yield f"  and {counted(len(nodes) - _SHOWN, 'more reason')}, which --json lists"
