@@ -23,7 +23,7 @@ from ..dialects.tensors import Array, Shape, dtype_of, shape_of
 from ..errors import ModelError
 from ..passes.integer_forms import compact
 
-OPSET, IR_VERSION = 19, 9
+OPSET, IR_VERSION = 20, 9
 
 _SAME = "add sub mul div pow max min neg abs round erf sqrt exp log floor ceil equal less sin cos tan sinh cosh tanh"
 _RENAMED = {"larger": "Max", "smaller": "Min", "select": "Where", "less_equal": "LessOrEqual"}

@@ -8,17 +8,23 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from ..dialects.graph import ContractionOp
 from ..dialects.locations import node_names
-from ..dialects.module import add_notice
+from ..dialects.module import add_notice, output_names
+from ..dialects.tensors import Array, dtype_of
 from ..errors import InputError, ModelError
 from ..passes.quantize import matching, round_layers, take_observations
 from ..passes.quantize_plan import layers
+from ..runtime.interpreter import interpret
 from ..runtime.model import Model
 from .arrays import Pixels
 from .calibration import Build, body, calibrate, input_tensors
-from .damage import PERFECT, Damage, float_outputs, measure_damage
+from .damage import PERFECT, Damage, Noise, float_outputs, measure_damage
 from .precision import Trials, fewest
 from .samples import Samples, Source
+
+POOR_SQNR = 15
+"""In dB. Below this, the user is told."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,9 @@ def quantize_module(
     if not layers(block):
         add_notice(module, "the calibration data is not used: there is no float32 convolution or matmul to quantize")
         return None
+    contractions = (op for op in module.walk() if isinstance(op, ContractionOp) and dtype_of(op.result).kind == "f")
+    if others := sum(op.parent is not block or dtype_of(op.result) != np.float32 for op in contractions):
+        add_notice(module, f"{others} layers stay in float, as they are inside control flow or are not float32")
     kept = matching(block, [options.keep_float] if isinstance(options.keep_float, str) else options.keep_float)
     progress("calibrate")
     source = Samples(options.calibration, input_tensors(module), options.pixels)
@@ -92,8 +101,23 @@ def quantize_module(
     if measure:
         progress("measure the damage")
     damage = measure_damage(module, kept, samples) if measure else None
+    exact = interpret(module, samples[0])
     round_layers(block, take_observations(block), kept)
+    _warn_of_noise(module, exact, interpret(module, samples[0]))
     return damage
+
+
+def _warn_of_noise(module: ModuleOp, exact: Sequence[Array], found: Sequence[Array]) -> None:
+    noises = {position: Noise() for position in float_outputs(module)}
+    for position, noise in noises.items():
+        noise.add(exact[position], found[position])
+    sqnr, position = min(((noise.sqnr, position) for position, noise in noises.items()), default=(PERFECT, 0))
+    if sqnr < POOR_SQNR:
+        add_notice(
+            module,
+            f"in int8, output {output_names(module)[position]!r} is only {sqnr:.0f} dB above its noise on a calibration "
+            "sample. `afe quantize` shows where it is lost, and --min-sqnr keeps those layers in float",
+        )
 
 
 def _search(trials: Trials, kept: Collection[Operation], options: Int8Options, build: Build | None) -> list[Operation]:

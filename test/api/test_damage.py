@@ -10,6 +10,7 @@ import afe
 from afe.api.precision import fewest
 from afe.api.quantize import quantize
 from afe.dialects.locations import node_names
+from afe.dialects.module import notices
 from afe.tools.afe import main
 from support import onnxruntime_outputs
 from support.int8 import float_layers, integer_module, named, samples, sandwich, sqnr
@@ -43,6 +44,11 @@ def test_the_report_finds_the_layer_and_the_channel():
     assert output.sqnr == pytest.approx(sqnr(found, exact), abs=0.05)
     by_channel = [sqnr(found[:, :, channel], exact[:, :, channel]) for channel in range(3)]
     assert output.worst_channel == np.argmin(by_channel)
+
+
+def test_a_compile_tells_of_a_poor_result():
+    assert "output 'y' is only" in notices(integer_module(lopsided(), CALIBRATION))[0]
+    assert not notices(integer_module(sandwich("relu"), CALIBRATION))
 
 
 def test_the_report_marks_float_layers():

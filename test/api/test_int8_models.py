@@ -71,7 +71,7 @@ def test_as_close_to_onnxruntime_as_it_is_to_itself(name, tmp_path):
     theirs = np.array([optimised.run(None, feed)[0] for feed in feeds], float)
     ours = np.array([model.run(feed)[0] for feed in feeds], float)
     step = np.diff(np.unique(exact)).min()
-    print(f"{name}: afe {sqnr(ours, exact):.1f} dB, ONNX Runtime {sqnr(theirs, exact):.1f} dB", np.abs(ours - exact).max() / step, np.abs(theirs - exact).max() / step)
+    print(f"{name}: afe {sqnr(ours, exact):.1f} dB, ONNX Runtime {sqnr(theirs, exact):.1f} dB")
     assert np.abs(ours - exact).max() <= 1.01 * step or sqnr(ours, exact) >= sqnr(theirs, exact)
     assert_close(model.run(feeds[0]), model.interpret(feeds[0]), tolerance=0)
 
