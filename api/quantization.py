@@ -115,8 +115,8 @@ def _warn_of_noise(module: ModuleOp, exact: Sequence[Array], found: Sequence[Arr
     if sqnr < POOR_SQNR:
         add_notice(
             module,
-            f"in int8, output {output_names(module)[position]!r} is only {sqnr:.0f} dB above its noise on a calibration "
-            "sample. `afe quantize` shows where it is lost, and --min-sqnr keeps those layers in float",
+            f"in int8, output {output_names(module)[position]!r} is only {sqnr:.0f} dB above its noise on a "
+            "calibration sample. `afe quantize` shows where it is lost, and --min-sqnr keeps those layers in float",
         )
 
 

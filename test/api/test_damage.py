@@ -63,6 +63,7 @@ def test_min_sqnr_keeps_the_fewest_layers(least, kept):
     assert [node_names(op)[0] for op in float_layers(module)] == kept
 
 
+@pytest.mark.slow
 def test_a_metric_keeps_the_fewest_layers():
     exact = outputs(lopsided())
 

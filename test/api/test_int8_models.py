@@ -51,7 +51,9 @@ def adopted(name, folder):
         source = onnx.load(model_path("resnet18"))
         # Seven bits of weight, so that ONNX Runtime's integer kernels cannot saturate.
         options = {"form": name.partition("-")[2], "per_channel": True, "reduce_range": True}
-        return quantized_by_onnxruntime(source, folder, photographs(source, SEEN, 4), **options), photographs(source, UNSEEN, 8)
+        return quantized_by_onnxruntime(source, folder, photographs(source, SEEN, 4), **options), photographs(
+            source, UNSEEN, 8
+        )
     model = onnx.load(model_path(name))
     names = [value.name for value in model.graph.input]
     if name == "mobilenetv2-qdq":
@@ -59,9 +61,7 @@ def adopted(name, folder):
     return model, [{names[0]: generator.integers(40, 120, (1, 49, 10, 1), np.int8)} for _ in range(24)]
 
 
-@pytest.mark.parametrize(
-    "name", ["mobilenetv2-qdq", "tiny-kws-qdq", "resnet18-QDQ", "resnet18-QOperator"]
-)
+@pytest.mark.parametrize("name", ["mobilenetv2-qdq", "tiny-kws-qdq", "resnet18-QDQ", "resnet18-QOperator"])
 def test_as_close_to_onnxruntime_as_it_is_to_itself(name, tmp_path):
     """A tie that is rounded the other way spreads through later layers, so no two runs agree exactly."""
     source, feeds = adopted(name, tmp_path)
