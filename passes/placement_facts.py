@@ -19,6 +19,7 @@ from ..dialects.graph import (
     QuantizeOp,
     ReduceOp,
     SliceOp,
+    StageOp,
     TransposeOp,
     ViewOp,
     YieldOp,
@@ -27,7 +28,8 @@ from ..dialects.interfaces import free_values
 from ..dialects.numbers import IntAttr, WordAttr
 from ..dialects.tensors import dtype_of, is_static, shape_of, size_of
 from ..dialects.tessellation import BoundaryOp, bytes_of
-from ..targets.rules import Facts, Unit
+from ..targets.backend import Backend
+from ..targets.rules import Facts, Rules, Unit
 from .staging import leaving
 
 
@@ -123,3 +125,12 @@ def operations(op: Operation) -> int:
 def crossing_bytes(ops: list[Operation]) -> int:
     """What some ops take from others, and give to them."""
     return sum(map(bytes_of, (*variables(ops), *leaving(ops))))
+
+
+def estimate_stage(stage: StageOp, rules: Rules) -> tuple[float, float]:
+    """The cycles and picojoules of a stage off the MLA, fused or not. A loop's body counts once."""
+    if stage.backend is Backend.EV:
+        cycles = sum(map(bytes_of, (*stage.inputs, *stage.outputs))) / rules.ev_bytes_per_cycle
+        return cycles, cycles * rules.ev_energy_per_cycle
+    cycles = sum(map(operations, stage.walk())) / rules.apu_operations_per_cycle
+    return cycles, cycles * rules.apu_energy_per_cycle

@@ -88,6 +88,9 @@ class Rules:
     """To start an MLA stage and learn that it is done."""
     ev_bytes_per_cycle: float = 16
     apu_operations_per_cycle: float = 8
+    ev_energy_per_cycle: float = 150
+    """In picojoules, like the next."""
+    apu_energy_per_cycle: float = 400
 
     @property
     def units(self) -> tuple[Unit, ...]:

@@ -78,12 +78,16 @@ class MlaSection(UnitSection):
 
 class EvSection(UnitSection):
     bytes_per_cycle: Rate = Rules.ev_bytes_per_cycle
-    """Converted in one of the accelerator's cycles."""
+    """Read or written in one of the accelerator's cycles."""
+    energy_per_cycle: Amount = Rules.ev_energy_per_cycle
+    """Picojoules."""
 
 
 class ApuSection(UnitSection):
     operations_per_cycle: Rate = Rules.apu_operations_per_cycle
     """Multiply-accumulates or elementwise steps, in one of the accelerator's cycles."""
+    energy_per_cycle: Amount = Rules.apu_energy_per_cycle
+    """Picojoules."""
 
 
 class BackendsSection(Section):
@@ -105,6 +109,8 @@ def build_rules(section: BackendsSection, document: Document) -> Rules:
         launch_cycles=section.mla.launch_cycles,
         ev_bytes_per_cycle=section.ev.bytes_per_cycle,
         apu_operations_per_cycle=section.apu.operations_per_cycle,
+        ev_energy_per_cycle=section.ev.energy_per_cycle,
+        apu_energy_per_cycle=section.apu.energy_per_cycle,
     )
     return replace(costs, **units)
 

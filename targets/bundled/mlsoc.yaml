@@ -103,6 +103,7 @@ backends:
 
   ev:
     bytes_per_cycle: 32
+    energy_per_cycle: 200
     operators:
       quantize:
       dequantize:
@@ -125,3 +126,4 @@ backends:
 
   apu:
     operations_per_cycle: 16
+    energy_per_cycle: 500
