@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from xdsl.builder import Builder
 from xdsl.dialects.builtin import ModuleOp
@@ -39,6 +40,8 @@ class TargetSelector:
 
     @public
     def __call__(self, name_or_file: str | os.PathLike[str]) -> AbstractContextManager[Target]:
+        is_named = isinstance(cast(object, name_or_file), str | os.PathLike)
+        check(is_named, f"a target is a name or a path, not {name_or_file!r}")
         return setting(_target, load_target(name_or_file))
 
     def cce(self) -> AbstractContextManager[Target]:

@@ -80,6 +80,7 @@ def as_scalar(value: Any, dtype: DType) -> Any:
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         fits = low <= value <= high and value == int(value)
         check(fits, f"{value} is not a value of {dtype}. Convert the tensor with cast_to first")
+    check(not isinstance(value, int) or value.bit_length() < 1024, "the number is too large for a float")
     with np.errstate(over="ignore"):
         return dtype.type(value)
 
