@@ -29,6 +29,7 @@ from ..mapping.layout import Layout
 from ..mapping.memory import ALIGNMENT
 from ..runtime.manifest import Call, Manifest, Stage, Step, Tensor, Weight
 from ..targets.cpu import InstructionSet
+from . import c_mla as c_mla  # registers its ops
 from .c_printer import CPrinter, kernel_signature, preamble, print_kernel
 from .program import Kernel, Program
 

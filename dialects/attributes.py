@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from xdsl.dialects.builtin import MemRefLayoutAttr, MemRefType, NoneAttr, TensorType
+from xdsl.dialects.builtin import MemRefLayoutAttr, MemRefType, NoneAttr, StringAttr, TensorType
 from xdsl.ir import Attribute, Data, SSAValue
 from xdsl.ir.affine import AffineMap
 from xdsl.irdl import irdl_attr_definition
@@ -14,15 +14,23 @@ from ..mapping.index import Atom, Index, Minimum, Quotient, Remainder, Variable
 from ..mapping.layout import Layout
 from ..mapping.schedule import Loop, Mapping, Tag
 from ..mapping.space import DType
+from .locations import escape, unescape
 from .numbers import Setting
 from .tensors import ELEMENT_TYPES, dtype_of, require, shape_of
+
+
+def _format_name(name: str) -> str:
+    """A target file may call a memory anything."""
+    return name if name.isascii() and name.isidentifier() else f'"{escape(name).data}"'
 
 
 def _format_loop(loop: Loop) -> str:
     words = [loop.name]
     words += [f"by {loop.tile}"] * (loop.tile != 1)
     words += [loop.tag.value] * (loop.tag is not Tag.SERIAL)
-    words += [f"holds({', '.join(f'{operand}: {memory}' for operand, memory in loop.holds)})"] * bool(loop.holds)
+    words += [f"across {loop.across}"] * bool(loop.across)
+    held = (f"{operand}: {_format_name(memory)}" for operand, memory in loop.holds)
+    words += [f"holds({', '.join(held)})"] * bool(loop.holds)
     words += [f"computes({', '.join(map(str, loop.computes))})"] * bool(loop.computes)
     words += ["prefetches"] * loop.prefetches
     return " ".join(words)
@@ -32,18 +40,20 @@ def _parse_loop(parser: AttrParser) -> Loop:
     def parse_boundary() -> tuple[str, str]:
         operand = parser.parse_identifier()
         parser.parse_punctuation(":")
-        return operand, parser.parse_identifier()
+        quoted = parser.parse_optional_str_literal()
+        return operand, parser.parse_identifier() if quoted is None else unescape(StringAttr(quoted))
 
     axis = [parser.parse_identifier()]
     while parser.parse_optional_punctuation("*"):
         axis.append(parser.parse_identifier())
     tile = parser.parse_integer() if parser.parse_optional_keyword("by") else 1
     tag = next((tag for tag in Tag if parser.parse_optional_keyword(tag.value)), Tag.SERIAL)
+    across = parser.parse_identifier() if parser.parse_optional_keyword("across") else ""
     listed, parens = parser.parse_comma_separated_list, parser.Delimiter.PAREN
     holds = listed(parens, parse_boundary) if parser.parse_optional_keyword("holds") else ()
     computes = listed(parens, parser.parse_integer) if parser.parse_optional_keyword("computes") else ()
     prefetches = parser.parse_optional_keyword("prefetches") is not None
-    return Loop(tuple(axis), tile, tag, tuple(holds), tuple(computes), prefetches)
+    return Loop(tuple(axis), tile, tag, tuple(holds), tuple(computes), prefetches, across)
 
 
 @irdl_attr_definition

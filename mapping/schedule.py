@@ -45,6 +45,8 @@ class Loop:
     """Fused producers, by their place in the kernel: each iteration first computes the part of them that it reads."""
     prefetches: bool = False
     """Whether each iteration fetches, a little at a time, the weights that the next one will read."""
+    across: str = ""
+    """The axis of the array that a spatial loop is on."""
 
     @property
     def name(self) -> str:

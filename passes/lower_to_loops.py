@@ -23,6 +23,7 @@ from ..dialects.interfaces import free_values
 from ..dialects.module import functions, make_function, target_of
 from ..dialects.numbers import IntAttr, WordAttr
 from ..errors import ModelError
+from .lowering import mla as mla  # registers its lowering
 from .lowering import ordered as ordered  # registers its lowerings
 from .lowering.builder import LoopBuilder
 from .lowering.dot import is_pair_safe

@@ -83,7 +83,8 @@ def map_stage(plan: Plan, mapper: Mapper, requests: dict[LayerOp, Request]) -> N
         mappings: dict[LayerOp, MappingAttr] = {}
         for number, op in () if movable else plan.layers():
             try:
-                mappings[op] = op.mapping or MappingAttr(mapper.map(plan.layer(number), requests[op]).schedule())
+                mapped = plan.mapped(number) if op.mapping else mapper.map(plan.layer(number), requests[op])
+                mappings[op] = op.mapping or MappingAttr(mapped.schedule())
             except MappingError:
                 if not (movable := [x for x in homes if plan.lives[x].first <= number <= plan.lives[x].last]):
                     raise

@@ -13,6 +13,7 @@ from .decompose import DecomposePass
 from .fit_integers import FitIntegersPass
 from .flatten_tuples import FlattenTuplesPass
 from .fold import FoldPass
+from .form_layers import FormLayersPass
 from .fuse import FusePass
 from .fuse_tiles import FuseTilesPass
 from .insert_pack import InsertPackPass
@@ -21,6 +22,7 @@ from .insert_tessellation import InsertTessellationPass
 from .integerize import IntegerizePass
 from .lift_layers import LiftLayersPass
 from .lower_to_loops import LowerToLoopsPass
+from .map_layers import MapLayersPass
 from .map_loops import MapLoopsPass
 from .pack_weights import PackWeightsPass
 from .partition import PartitionPass
@@ -50,6 +52,8 @@ LOWER: tuple[type[ModulePass], ...] = (
     InsertTessellationPass,
     InsertPackPass,
     FlattenTuplesPass,
+    FormLayersPass,
+    MapLayersPass,
     DecomposePass,
     SplitSumsPass,
     WinogradPass,

@@ -2,17 +2,14 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from math import prod
 
 import numpy as np
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Region
 
 from ...dialects import mla
 from ...dialects.graph import ConstantOp
 from ...dialects.mla.form import RANK, is_immediate
 from ...dialects.numbers import IntAttr
-from ...mapping.index import Index
 from ...mapping.layout import Layout
 from .buffers import Bufferizer, bufferize_op
 from .kernels import KernelFunction, lower_op
@@ -43,7 +40,9 @@ def _move(step: Step, machine: Machine) -> None:
     views, dtype = list(step.views.values()), np.dtype({1: "uint8", 2: "uint16"}.get(step.itemsize, "int32"))
     lengths = views[0].shape
     order = sorted(range(len(lengths)), key=lambda axis: lengths[axis] > 1)
-    views = [view.transpose(order).broadcast((1,) * (RANK - len(order)) + tuple(lengths[x] for x in order)) for view in views]
+    views = [
+        view.transpose(order).broadcast((1,) * (RANK - len(order)) + tuple(lengths[x] for x in order)) for view in views
+    ]
     with ExitStack() as nest:
         counters = [nest.enter_context(machine.build.loop(size)) for size in views[0].shape[:-RANK]]
         tiles = [

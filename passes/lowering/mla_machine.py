@@ -47,7 +47,9 @@ class Machine:
         for memory in self.memories:
             size, kind = (plan.floor(memory), loop.AllocOp) if memory == plan.top else (memory.size // 8, mla.MemoryOp)
             self._spaces[memory] = self.add(kind((), buffer_type([size], BYTE)))
-            self._spaces[memory].name_hint = memory.name if memory.name.isidentifier() and memory.name.isascii() else None
+            self._spaces[memory].name_hint = (
+                memory.name if memory.name.isidentifier() and memory.name.isascii() else None
+            )
 
     def program(self, body: Block) -> mla.ProgramOp:
         table = (
@@ -73,7 +75,9 @@ class Machine:
 
     def range(self, first: Index, length: int, size: int) -> SSAValue:
         def make() -> SSAValue:
-            return self.add(self.build.indexed(mla.RangeOp, (), first, RANGE, length=IntAttr(length), size=IntAttr(size)))
+            return self.add(
+                self.build.indexed(mla.RangeOp, (), first, RANGE, length=IntAttr(length), size=IntAttr(size))
+            )
 
         return self.build.once(("range", first, length, size), make)
 
@@ -98,14 +102,12 @@ class Machine:
         buffer = buffer_of(view)
         if buffer.value is not None and buffer.value not in self.buffers:
             raise ModelError("an MLA stage's constants must be its arguments by now: run bufferize first")
-        # A tile repeats an axis only if it has one element, which a broadcast extra must therefore have.
-        shape = [1 if is_home and role == "extra" and axis == ((size, 0),) else size for size, axis in zip(view.shape, view.axes, strict=True)]
         settings: dict[str, IntAttr | IntsAttr] = {"home": IntAttr(1)} if is_home else {}
         if any(len(axis) > 1 for axis in view.axes):
             settings["blocks"] = IntsAttr.of(axis[1][0] if len(axis) > 1 else 0 for axis in view.axes)
             settings["jumps"] = IntsAttr.of(axis[0][1] if len(axis) > 1 else 0 for axis in view.axes)
         address = Index.of(offset) + view.offset + self.plan.addresses.get(buffer, 0)
-        box, strides = [self.range(Index(), size, size) for size in shape], [axis[-1][1] for axis in view.axes]
+        box, strides = [self.range(Index(), size, size) for size in view.shape], [axis[-1][1] for axis in view.axes]
         host = buffer.value and self.buffers[buffer.value]
         return self.tile(self.plan.home(buffer), address, box, dtype, role, strides, host, **settings)
 

@@ -6,7 +6,7 @@ queue that empties it. So the loops need no prologue to fetch ahead: a queue run
 
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from math import prod
 
@@ -24,6 +24,7 @@ from ...mapping.accelerator.cost import Buffer as Room
 from ...mapping.accelerator.layer import Operand
 from ...mapping.accelerator.nest import extent, unrolls
 from ...mapping.index import Index
+from ...mapping.view import View
 from ...targets.accelerator import Memory
 from .mla_machine import Machine
 
@@ -60,15 +61,20 @@ class LayerNest:
         self.chains = {name: plan.spanning(self.layer, name) for name in self.accesses}
         self.levels = {operand.name: self._levels(operand) for operand in self.layer.operands}
         """The highest first."""
-        self.tiles = {
-            x.name: machine.view(step.views[x.name], dtype_of(self.accesses[x.name].value), self._role(x), True)
-            for x in (*self.layer.operands, *self.layer.extras)
-        }
+        self.tiles = {x.name: self._home(x, step.views[x.name]) for x in (*self.layer.operands, *self.layer.extras)}
         """Each operand's lowest tile so far."""
         self.starts = dict.fromkeys(LOOPS, Index())
 
     def _role(self, operand: Operand) -> str:
         return "extra" if operand in self.layer.extras else operand.role
+
+    def _home(self, operand: Operand, view: View) -> SSAValue:
+        access = self.accesses[operand.name]
+        if operand in self.layer.extras:  # One element stands for an axis along which it is repeated.
+            view = replace(
+                view, shape=tuple(n if varies else 1 for n, varies in zip(view.shape, access.varies, strict=True))
+            )
+        return self.machine.view(view, dtype_of(access.value), self._role(operand), is_home=True)
 
     def _levels(self, operand: Operand) -> list[Level]:
         levels: list[Level] = []
@@ -77,7 +83,9 @@ class LayerNest:
             event, *_ = (next(self._events) for _ in range(buffers))
             down = next(self._queues)
             up = next(self._queues) if operand is self.layer.output else down
-            level = Level(operand, memory, self.mapped.temporal.boundaries[operand.name][memory.name], buffers, event, down, up)
+            level = Level(
+                operand, memory, self.mapped.temporal.boundaries[operand.name][memory.name], buffers, event, down, up
+            )
             if levels:
                 level.users = list(dict.fromkeys([levels[0].down, levels[0].up]))
             if buffers > 1:
@@ -101,7 +109,9 @@ class LayerNest:
                 if cut < len(self.loops):
                     self._enter_loop(nest, cut)
                 for level in (x for levels in self.levels.values() for x in levels if x.cut == cut):
-                    nest.enter_context(self._output(level) if level.operand is self.layer.output else self._input(level))
+                    nest.enter_context(
+                        self._output(level) if level.operand is self.layer.output else self._input(level)
+                    )
                     post = self._post() if self._finishes(level) else post
             operands = [configuration, *(self._range(name, last) for name in LOOPS)]
             operands += [self.tiles[name] for name in ("O", "I", "W") if name in self.tiles]
@@ -113,7 +123,9 @@ class LayerNest:
     def _finishes(self, level: Level | None) -> bool:
         """Whether the array writes finished outputs straight into this level; for None, into the output's home."""
         lowest = self.chains["O"][0]
-        is_lowest = not self.levels["O"] if level is None else level.operand is self.layer.output and level.memory == lowest
+        is_lowest = (
+            not self.levels["O"] if level is None else level.operand is self.layer.output and level.memory == lowest
+        )
         return is_lowest and self.mapped.cost.finished_in == lowest.name
 
     def _holds_sums(self, memory: Memory) -> bool:
@@ -173,7 +185,9 @@ class LayerNest:
 
     def _fetch_extras(self, queue: int) -> bool:
         """Those that live above the output's home come down to it whole."""
-        fetches = [(x, memory) for x in self.layer.extras for memory in self.chains[x.name][len(self.chains["O"]) - 1 : -1]]
+        fetches = [
+            (x, memory) for x in self.layer.extras for memory in self.chains[x.name][len(self.chains["O"]) - 1 : -1]
+        ]
         for extra, memory in reversed(fetches):
             self._fetch(extra, memory, len(self.loops), Index(), queue)
         return bool(fetches)
@@ -253,7 +267,9 @@ class LayerNest:
         for traffic in cost.traffic:
             if not self.machine.plan.link_of(self.layer, traffic):
                 busy[self.machine.ports[traffic.memory, traffic.port]] += traffic.cycles
-        shared = {self.machine.ports[x.memory, x.port] for x in cost.traffic if self.machine.plan.link_of(self.layer, x)}
+        shared = {
+            self.machine.ports[x.memory, x.port] for x in cost.traffic if self.machine.plan.link_of(self.layer, x)
+        }
         lists: dict[str, Sequence[int]] = {
             "sizes": [self.sizes[name] for name in LOOPS],
             "unrolls": [self._span(name, 0) for name in LOOPS],
@@ -264,7 +280,9 @@ class LayerNest:
             "port_cycles": [round(cycles) * (port in shared) for port, cycles in enumerate(busy)],
         }
         numbers = {"fill": self.form.fill, "cycles": round(cost.steps + cost.stall), "drain": cost.drain}
-        settings = {name: IntsAttr.of(x) for name, x in lists.items()} | {name: IntAttr(n) for name, n in numbers.items()}
+        settings = {name: IntsAttr.of(x) for name, x in lists.items()} | {
+            name: IntAttr(n) for name, n in numbers.items()
+        }
         return self.machine.add(mla.ConfigureOp((), STATE, (), by=WordAttr(self.form.combine), **settings))
 
 

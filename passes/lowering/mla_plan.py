@@ -10,7 +10,6 @@ from xdsl.ir import Operation
 from ...dialects.graph import ContractionOp, MatmulOp
 from ...dialects.locations import node_names
 from ...dialects.mla import LayerOp, MlaStageOp
-from ...dialects.mla.form import is_immediate
 from ...errors import MappingError, TargetError
 from ...mapping.accelerator.cost import Traffic, evaluate
 from ...mapping.accelerator.executable import ExecutableModel, fit_accelerator
@@ -20,7 +19,7 @@ from ...mapping.accelerator.stored import from_schedule
 from ...mapping.memory import Life, arena_size, plan
 from ...targets.accelerator import Accelerator, Memory, Role
 from ...targets.target import Target
-from .mla_views import Buffer, Dataflow, Step, buffer_of
+from .mla_views import Buffer, Dataflow, buffer_of
 
 ROOM_STEPS = 16
 """Room is reserved in such parts of a memory, so that equal layers mostly stay equal and are searched once."""
@@ -34,9 +33,9 @@ def accelerator_of(target: Target) -> Accelerator:
 
 def name_of(op: Operation) -> str:
     """A layer goes by the node of its product, or else by its first."""
-    return next((name for inner in op.walk() if isinstance(inner, ContractionOp) for name in node_names(inner)), "") or (
-        next(iter(node_names(op)), op.name)
-    )
+    return next(
+        (name for inner in op.walk() if isinstance(inner, ContractionOp) for name in node_names(inner)), ""
+    ) or (next(iter(node_names(op)), op.name))
 
 
 class Plan:
@@ -134,7 +133,9 @@ class Plan:
                 reserved.append((memory.name, -(-bits // unit) * unit))
         output, *others = (replace(x, home=None if homes[x.name] == self.top else homes[x.name].name) for x in operands)
         inputs, extras = others[: len(layer.inputs)], others[len(layer.inputs) :]
-        return replace(layer, output=output, inputs=tuple(inputs), extras=tuple(extras), reserved=tuple(sorted(reserved)))
+        return replace(
+            layer, output=output, inputs=tuple(inputs), extras=tuple(extras), reserved=tuple(sorted(reserved))
+        )
 
     def mapped(self, number: int) -> MappedLayer:
         """A step's layer with the mapping that it carries, and what that costs."""

@@ -1,7 +1,7 @@
 """An MLA stage as steps on buffers. An op that moves data costs nothing if a view can say it, and is a copy if not."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import graph
 from ...dialects.mla import LayerOp, MlaStageOp
 from ...dialects.mla.form import Access, is_movement
-from ...dialects.tensors import Shape, dtype_of, shape_of, size_of
+from ...dialects.tensors import Shape, dtype_of, shape_of
 from ...dialects.tessellation import BoundaryOp, FromTilesOp, PackOp, TilingOp, ToTilesOp, UnpackOp, bytes_of
 from ...errors import ModelError
 from ...mapping.layout import Layout
@@ -127,7 +127,9 @@ class Dataflow:
             for value, part in zip(op.inputs, self._parts[op], strict=False):
                 self._copy(op, self._views[value], part, _itemsize(value))
             if isinstance(op, ToTilesOp) and not self._parts[op]:
-                self._copy_tiles(op, self._densely(op, self._views[op.plain], _itemsize(op.plain)), self._views[op.result])
+                self._copy_tiles(
+                    op, self._densely(op, self._views[op.plain], _itemsize(op.plain)), self._views[op.result]
+                )
         elif (view := self._derive(op, op.inputs[0], lambda view: _moved(op, view))) is not None:
             self._views[op.result] = view
         else:
