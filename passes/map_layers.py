@@ -24,6 +24,7 @@ from ..dialects.tensors import dtype_of, size_of
 from ..errors import MappingError
 from ..mapping.accelerator.executable import fit_accelerator
 from ..mapping.accelerator.search import Mapper, Request
+from ..mapping.accelerator.stored import stored
 from ..targets.accelerator import Accelerator, Memory
 from .lowering.mla_plan import Plan, accelerator_of
 from .lowering.mla_views import Buffer, buffer_of
@@ -84,7 +85,7 @@ def map_stage(plan: Plan, mapper: Mapper, requests: dict[LayerOp, Request]) -> N
         for number, op in () if movable else plan.layers():
             try:
                 mapped = plan.mapped(number) if op.mapping else mapper.map(plan.layer(number), requests[op])
-                mappings[op] = op.mapping or MappingAttr(mapped.schedule())
+                mappings[op] = op.mapping or MappingAttr(stored(mapped.layer, mapped.spatial, mapped.temporal))
             except MappingError:
                 if not (movable := [x for x in homes if plan.lives[x].first <= number <= plan.lives[x].last]):
                     raise

@@ -19,6 +19,7 @@ from ..targets.cpu import INSTRUCTION_SETS
 from ..targets.host import missing_features
 from .manifest import Step
 from .memory import aligned, allocate, dtype_named
+from .mla import fault
 from .package import LIBRARY, WEIGHTS, Package
 
 
@@ -99,7 +100,7 @@ class NativeCode:
     def __init__(self, package: Package, threads: int) -> None:
         check_processor(package.manifest.instruction_set)
         self._package, self._threads = package, threads
-        self._library = library = open_library(package.files[LIBRARY].tobytes())
+        self.library = library = open_library(package.files[LIBRARY].tobytes())
         library.afe_pool_bytes.restype = ctypes.c_size_t
         library.afe_pool_start.restype = ctypes.c_void_p
         memory = allocate(library.afe_pool_bytes(threads))
@@ -120,7 +121,7 @@ class NativeCode:
         self._idle.append(workspace)
 
     def _bind(self, step: Step) -> NativeStep:
-        entry = self._library[step.function]
+        entry = self.library[step.function]
         entry.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
         pointers = ctypes.c_void_p * (len(step.arguments) + len(step.results))
         types = [(tensor.shape, dtype_named(tensor.dtype)) for tensor in step.results]
@@ -130,6 +131,8 @@ class NativeCode:
             results = [np.empty(shape, dtype) for shape, dtype in types]
             if entry(workspace.address, pointers(*[array.ctypes.data for array in (*arguments, *results)])):
                 nodes = ", ".join(map(repr, calls[int(workspace.context.failed_call)].nodes))
+                if reason := fault(self.library):
+                    raise PackageError(f"the accelerator refused its program: {reason}")
                 raise InputError(f"an index is out of range in node {nodes}. Check the inputs that it is computed from")
             return results
 

@@ -58,11 +58,10 @@ def to_schedule(spatial: SpatialMapping, temporal: TemporalMapping, any_loop: st
     # The boundary of a single step needs a spatial loop to sit on, even if nothing is unrolled.
     unrolled = unrolls(spatial) or [(any_loop, 1)]
     factors = [*unrolled, *temporal.loops]
-    axes = dict(enumerate(axis for axis, unrolled_there in spatial.items() for _ in unrolled_there))
     loops: list[Loop] = []
     for position, (loop, _) in enumerate(factors):
         covered = position + 1 - len(unrolled)
         holds = [(name, at) for name, cuts in temporal.boundaries.items() for at, cut in cuts.items() if cut == covered]
         tag = Tag.SERIAL if covered > 0 else Tag.SPATIAL
-        loops.append(Loop((loop,), extent(factors[:position], loop), tag, tuple(holds), across=axes.get(position, "")))
+        loops.append(Loop((loop,), extent(factors[:position], loop), tag, tuple(holds)))
     return Mapping(tuple(reversed(loops)))

@@ -1,13 +1,22 @@
-"""A mapping as the IR stores it, read back."""
+"""A mapping as the IR stores it."""
+
+from dataclasses import replace
 
 from ...errors import MappingError
 from ..schedule import Mapping, Tag
 from .layer import Layer
-from .nest import Factor, SpatialMapping, TemporalMapping
+from .nest import Factor, SpatialMapping, TemporalMapping, to_schedule
+
+
+def stored(layer: Layer, spatial: SpatialMapping, temporal: TemporalMapping) -> Mapping:
+    """`to_schedule`, with the axis of each spatial loop."""
+    inside_out = reversed(to_schedule(spatial, temporal, layer.loops[0][0]).loops)
+    axes = dict(enumerate(axis for axis, unrolled in spatial.items() for _ in unrolled))
+    return Mapping(tuple(replace(loop, across=axes.get(n, "")) for n, loop in enumerate(inside_out))[::-1])
 
 
 def from_schedule(mapping: Mapping, layer: Layer) -> tuple[SpatialMapping, TemporalMapping]:
-    """Undoes `to_schedule`."""
+    """Undoes `stored`."""
     mapping.check(layer.sizes, frozenset(layer.irrelevant(layer.output)))
     spans, spatial, loops = dict(layer.sizes), SpatialMapping(), list[Factor]()
     depths: list[tuple[str, str, int]] = []

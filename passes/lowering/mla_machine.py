@@ -25,7 +25,7 @@ _ROLES: tuple[Role, ...] = ("O", "I1", "I2")
 _BORROWED: dict[Direction, Direction] = {"tl": "th", "fh": "fl", "fl": "fh", "th": "tl"}
 
 
-def _port(memory: Memory, role: Role | None, direction: Direction) -> Port | None:
+def port_of(memory: Memory, role: Role | None, direction: Direction) -> Port | None:
     """Extra operands and copies have no role of their own, and borrow a port as the cost model says."""
     if role is not None:
         return memory.port(role, direction)
@@ -53,7 +53,7 @@ class Machine:
 
     def program(self, body: Block) -> mla.ProgramOp:
         table = (
-            -1 if (port := _port(memory, role, direction)) is None else self.ports[memory.name, port.name]
+            -1 if (port := port_of(memory, role, direction)) is None else self.ports[memory.name, port.name]
             for memory in self.memories
             for role in (*get_args(Role), None)
             for direction in get_args(Direction)

@@ -1,0 +1,32 @@
+"""What the model of the accelerator, c/afe_mla.c, has to tell."""
+
+import ctypes
+from collections.abc import Generator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MEMORIES = 16
+
+COUNTS = np.dtype([("cycles", np.int64), ("array_steps", np.int64), ("bytes", np.int64, (_MEMORIES, _MEMORIES))])
+"""`afe_mla_counts` of afe_mla.h."""
+
+
+def fault(library: ctypes.CDLL) -> str:
+    """Why this thread's last MLA program failed; empty if none did."""
+    if not hasattr(library, "afe_mla_fault"):
+        return ""
+    library.afe_mla_fault.restype = ctypes.c_char_p
+    return library.afe_mla_fault().decode()
+
+
+@contextmanager
+def counting(library: ctypes.CDLL, steps: int) -> Generator[NDArray[np.void]]:
+    """The counts of the next steps that this thread runs."""
+    counts = np.zeros(steps, COUNTS)
+    library.afe_mla_record(ctypes.c_void_p(counts.ctypes.data), ctypes.c_int64(steps))
+    try:
+        yield counts
+    finally:
+        library.afe_mla_record(None, ctypes.c_int64(0))
