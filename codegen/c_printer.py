@@ -134,8 +134,8 @@ def _(op: loop.ForOp, c: CPrinter) -> None:
             c.inline(counter, str(number))
             c.block(op.body.block)
         return
-    if op.unroll is not None:
-        c.line(f"#pragma GCC unroll {op.unroll.data}")
+    # The mapping has decided; left to itself, a C compiler unrolls further and runs out of registers.
+    c.line(f"#pragma GCC unroll {1 if op.unroll is None else op.unroll.data}")
     name = c.fresh(counter)
     c.nested(f"for (int64_t {name} = 0; {name} < {count}; {name}++) {{", op.body.block)
 

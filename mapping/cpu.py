@@ -20,7 +20,7 @@ LPF_LIMIT = 4
 """For the parallel loops. More factors cost search time, and gained nothing measurable."""
 USABLE = 0.7
 """Of a cache, which is neither fully associative nor the kernel's alone."""
-CYCLES_PER_BYTE = {"l1": 0.008, "l2": 0.1}
+CYCLES_PER_BYTE = {"l1": 0.004, "l2": 0.1}
 """The stall for filling each cache, beyond what overlaps with arithmetic."""
 CYCLES_PER_RUN = (4, 24)
 """For each stretch of memory that the first cache takes in: if the whole tensor fits the second cache, and if not."""
@@ -157,17 +157,18 @@ class _Search:
 
     def _thread(self, loops: list[Loop], trips: list[int], touched: list[list[int]], cycles: float) -> float:
         """Tag the outer loops that make worthwhile blocks, and charge for an uneven share or for data read twice."""
-        blocks = 1
+        blocks, fill, spans = 1, 1.0, Mapping(tuple(loops)).spans(self.problem.sizes)
         for depth, loop in enumerate(loops):
             more = blocks * trips[depth]
             is_worthwhile = cycles / more >= BLOCK_CYCLES and (more <= MAX_BLOCKS or blocks < 4 * THREADS)
             if self.problem.is_reduced(loop.axis) or not is_worthwhile:
                 break
             loops[depth], blocks = replace(loop, tag=Tag.THREADED), more
+            fill *= spans[depth] / (trips[depth] * loop.tile)
         if blocks > 1:
             shared = sum(whole for whole, part in zip(touched[0], touched[1], strict=True) if whole == part)
             cycles += shared * CYCLES_PER_BYTE["l2"] / THREADS
-        longest_share = -(-blocks // THREADS) * THREADS / blocks
+        longest_share = min(THREADS, -(-blocks // THREADS) * THREADS / blocks / (fill if blocks < 8 else 1))
         return cycles * (1 + longest_share) / 2 * (1 + 0.1 / blocks)
 
     def _with_prefetch(self, loops: list[Loop], trips: list[int]) -> list[Loop]:

@@ -13,6 +13,7 @@ PORTS = 2
 LATENCY = 4
 MAX_POINTERS = 8
 """Rows whose addresses are not a constant distance apart each need a general register."""
+WAYS = 8
 MAX_WINDOW = 7
 MAX_BODY = 56
 """Multiply-adds in one piece of straight code. More only cost time in the C compiler."""
@@ -85,7 +86,7 @@ def compute_cycles(problem: Problem, tile: RegisterTile) -> float:
             work = rows * vectors * tile.steps * step_work
             loads = sum(_loads(problem, tile, a, rows, vectors) for a in problem.accesses if a.is_reduced)
             # Loads seldom hide perfectly behind arithmetic, so of two tiles that could both, prefer the lighter.
-            body = max(work / PORTS, loads / PORTS, (work + loads + 3) / ISSUE_WIDTH, LATENCY * tile.steps) + loads / 8
+            body = max(work / PORTS, loads / PORTS, (work + loads + 3) / ISSUE_WIDTH, LATENCY * tile.steps) + loads / 4
             reduction = bodies * body + 8 if problem.reduced else 1.5
             total += row_count * vector_count * (reduction + rows * vectors * final / PORTS)
     return total * others
@@ -110,9 +111,16 @@ def _products(problem: Problem, lane: Axis, axes: list[Axis]) -> Iterator[Regist
         is_regular = is_regular and all(_runs_on(problem, access, row) for access in inner)
         for vectors in range(1, min(-(-problem.size(lane) // problem.lanes), 8) + 1):
             most = min((isa.registers - spare) // vectors - 1, problem.size(row), 16 if is_regular else MAX_POINTERS)
+            most = min(most, WAYS) if any(_rows_collide(access, row) for access in inner) else most
             for rows in range(1, most + 1) if lane in order else ():
                 steps = next(n for n in (4, 3, 2, 1) if n == 1 or (trips % n == 0 and n * rows * vectors <= MAX_BODY))
                 yield RegisterTile(order, lane, problem.lanes, vectors, row or None, rows, step, steps, dot)
+
+
+def _rows_collide(access: Access, row: Axis) -> bool:
+    """Whether all rows fall into the same few sets of the first cache."""
+    stride = (access.offset.stride(row[-1]) or 0) * access.itemsize if row else 0
+    return stride > 0 and stride % 2048 == 0
 
 
 def _runs_on(problem: Problem, access: Access, axis: Axis) -> bool:

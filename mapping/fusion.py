@@ -84,7 +84,7 @@ class Tiling:
 
 
 def _families(space: Space) -> Iterator[list[dict[str, int]]]:
-    """Bands of rows along an outer dimension, or slices of the last, which must keep vectors aligned. Each list grows."""
+    """Bands of rows along an outer dimension, or slices of the last, which keep vectors aligned. Each list grows."""
     dimensions = [(name, size) for name, size in space.parallel.items() if size > 1]
     for position, (name, size) in enumerate(dimensions[:-1]):
         outer = {name: 1 for name, _ in dimensions[:position]}

@@ -1,6 +1,6 @@
 """Restate sums of byte products in the form that the target's instructions take. No result changes.
 
-A dot product takes groups of four bytes, of one signedness; a depthwise sum is quickest in floats, which hold it exactly.
+A dot product takes groups of four bytes, of one signedness; a depthwise sum is quickest in floats, and exact there.
 
     %y = graph.matmul %signed, %w      ->      %u = graph.bitcast (graph.xor %signed, -128) : tensor<...xui8>
                                                %y = graph.add (graph.matmul %u, %w), %minus_128_times_column_sums

@@ -47,7 +47,7 @@ def _readers(kernel: KernelOp) -> list[Operation | None] | None:
 
 
 def _groups(kernels: list[KernelOp], cpu: Cpu) -> list[Group]:
-    """Merge a kernel's group into its readers' if the estimate falls. The largest results have most to gain: they go first."""
+    """Merge a kernel's group into its readers' if the estimate falls. The largest results go first."""
     order = {kernel: position for position, kernel in enumerate(kernels)}
     parts = {kernel: Part(kernel.space(as_if_fused=True), kernel.result, cpu) for kernel in kernels}
     groups: dict[Operation | None, Group] = {k: Group((k,), parts[k].alone) for k in kernels}
