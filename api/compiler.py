@@ -40,7 +40,7 @@ def read_model(
 ) -> ModuleOp:
     """A module that the caller may change, from an ONNX model, an .mlir file or another module."""
     is_text = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".mlir"
-    if (is_text or isinstance(source, ModuleOp)) and (shapes or dims or outputs or batch_size):
+    if (is_text or isinstance(source, ModuleOp)) and (shapes or dims or outputs):
         raise ModelError("IR has fixed shapes and outputs: give those options when reading the ONNX model")
     if isinstance(source, ModuleOp):
         return source.clone()
@@ -82,6 +82,7 @@ def compile_program(
 ) -> Program:
     """The `options` go to the passes that have them. IR that names its target keeps it, unless another is asked for."""
     int8 = Int8Options.take(options)
+    options |= {"batch_size": batch_size, "mean": int8.mean, "std": int8.std, "bgr": int8.bgr}
     lower = configured((*QUANTIZE, *LOWER), options)
     if progress is not None:
         progress("import")

@@ -15,6 +15,7 @@ from ..dialects.tensors import dtype_of
 from ..errors import ModelError
 from ..mapping.index import Atom, Index, Minimum, Quotient, Variable, join_terms
 from ..targets.cpu import InstructionSet
+from .c_tables import FLUSH_DENORMALS
 from .c_values import CType, Values, scalar_name
 
 
@@ -225,6 +226,13 @@ def _(op: loop.StoreOp, c: CPrinter) -> None:
 def _(op: loop.PrefetchOp, c: CPrinter) -> None:
     buffer = c[op.values[0]]
     c.line(f"__builtin_prefetch((void *)((uintptr_t){buffer} + sizeof *{buffer} * ({c.index(op)})), 0, 2);")
+
+
+@print_op.register
+def _(op: apu.FlushDenormalsOp, c: CPrinter) -> None:
+    if c.values.isa.architecture == "x86_64":
+        c.values.definitions["flush_denormals"] = FLUSH_DENORMALS
+        c.line("uint32_t modes __attribute__((cleanup(set_modes), unused)) = flush_denormals();")
 
 
 @print_op.register

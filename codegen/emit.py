@@ -22,6 +22,8 @@ from ..dialects.module import (
     target_of,
 )
 from ..dialects.numbers import Blob, IntAttr
+from ..dialects.reasons import reasons
+from ..dialects.sections import INPUTS, OUTPUTS
 from ..dialects.tensors import OPEN, Array, dtype_of, shape_of
 from ..dialects.text import large_blobs, print_module
 from ..errors import ModelError
@@ -32,6 +34,7 @@ from ..targets.cpu import InstructionSet
 from . import c_mla as c_mla  # registers its ops
 from .c_printer import CPrinter, kernel_signature, preamble, print_kernel
 from .program import Kernel, Program
+from .sections import sections
 
 
 def _tensor(name: str, value: SSAValue) -> Tensor:
@@ -49,6 +52,10 @@ def _arena_bytes(function: FuncOp) -> int:
 def _nodes(stage: StageOp) -> tuple[str, ...]:
     ops = (op for op in stage.walk() if not isinstance(op, ConstantOp))
     return tuple(dict.fromkeys(name for op in ops for name in node_names(op)))
+
+
+def _stage(op: StageOp) -> Stage:
+    return Stage(op.stage, op.backend.value, _nodes(op), sections(op.ports(INPUTS)), sections(op.ports(OUTPUTS)))
 
 
 class _Weights:
@@ -146,7 +153,7 @@ def emit(module: ModuleOp) -> Program:
         instruction_set=target.cpu.isa.name,
         inputs=tuple(map(_tensor, input_names(module), main.args)),
         outputs=tuple(map(_tensor, output_names(module), returned(main))),
-        stages=tuple(Stage(stage.stage, stage.backend.value, _nodes(stage)) for stage in stages),
+        stages=tuple(map(_stage, stages)),
         steps=steps,
         output_slots=output_slots,
         calls=tuple(Call(op.kernel.data, op.stage.data, tuple(node_names(op))) for op in launches),
@@ -155,5 +162,6 @@ def emit(module: ModuleOp) -> Program:
         arena_bytes=max(map(_arena_bytes, entries), default=0),
         scratch_bytes=max((kernel.scratch_bytes for kernel in kernels), default=0),
         notices=tuple(notices(module)),
+        reasons=reasons(module),
     )
     return Program(manifest, kernels, entry_source, weights.arrays, print_module(tensors))

@@ -52,6 +52,17 @@ class ParallelOp(LowOp):
 
 
 @irdl_op_definition
+class FlushDenormalsOp(LowOp):
+    """Lets the rest of the function take floats under 1.2e-38 for zero. x86 is a hundred times slower on them."""
+
+    name = "apu.flush_denormals"
+    RESULTS: ClassVar[int | None] = 0
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return ()
+
+
+@irdl_op_definition
 class LoadPackedOp(AccessOp):
     """Four neighbouring bytes as one 32-bit integer: a scalar, or one in each lane."""
 
@@ -95,4 +106,4 @@ class DotOp(LowOp):
         return (sums + pairs.sum(1).astype(np.int32),)
 
 
-Apu = Dialect("apu", [ApuStageOp, ApuKernelOp, ParallelOp, LoadPackedOp, DotOp])
+Apu = Dialect("apu", [ApuStageOp, ApuKernelOp, ParallelOp, FlushDenormalsOp, LoadPackedOp, DotOp])

@@ -28,6 +28,7 @@ COPY_COST = 0.01
 """Each copy of the code costs compile time, and a place in the instruction cache."""
 BLOCK_CYCLES = 3000
 """A smaller block would not repay handing it to another thread."""
+ENOUGH_BLOCKS = 8
 MAX_BLOCKS = 128
 THREADS = 2
 """What the cost model plans for. A package runs on any number."""
@@ -136,9 +137,11 @@ class _Search:
             if fits < len(loops):
                 loops[fits] = replace(loops[fits], holds=(*loops[fits].holds, ("all", cache)))
         cycles *= 1 + COPY_COST * prod(self._copies(axis, loops) for axis in self.tile.axes)
+        loops = self._with_prefetch(loops)
         if self.is_threaded:
-            cycles = self._thread(loops, trips, touched, cycles)
-        return Candidate(cycles, Mapping((*self._with_prefetch(loops, trips), *self.tile.loops())))
+            loops = self._with_threads(loops, trips, cycles)
+            cycles = self._shared(loops, touched, cycles)
+        return Candidate(cycles, Mapping((*loops, *self.tile.loops())))
 
     def _copies(self, axis: Axis, loops: Sequence[Loop]) -> int:
         """How many times the register tile's code is written out, for tiles of an axis that differ in size."""
@@ -155,23 +158,33 @@ class _Search:
         vectors = prod(size for _, size in self.problem.parallel) / self.tile.width
         return (visits + 1) * vectors * 6 / PORTS if visits > 1 else 0
 
-    def _thread(self, loops: list[Loop], trips: list[int], touched: list[list[int]], cycles: float) -> float:
-        """Tag the outer loops that make worthwhile blocks, and charge for an uneven share or for data read twice."""
-        blocks, fill, spans = 1, 1.0, Mapping(tuple(loops)).spans(self.problem.sizes)
+    def _with_threads(self, loops: list[Loop], trips: list[int], cycles: float) -> list[Loop]:
+        """Tag the outer loops that make worthwhile blocks. If those are few, cut the next loop to make more."""
+        most = min(cycles / BLOCK_CYCLES, MAX_BLOCKS)
+        blocks = 1
         for depth, loop in enumerate(loops):
-            more = blocks * trips[depth]
-            is_worthwhile = cycles / more >= BLOCK_CYCLES and (more <= MAX_BLOCKS or blocks < 4 * THREADS)
-            if self.problem.is_reduced(loop.axis) or not is_worthwhile:
+            if self.problem.is_reduced(loop.axis):
                 break
-            loops[depth], blocks = replace(loop, tag=Tag.THREADED), more
-            fill *= spans[depth] / (trips[depth] * loop.tile)
-        if blocks > 1:
-            shared = sum(whole for whole, part in zip(touched[0], touched[1], strict=True) if whole == part)
-            cycles += shared * CYCLES_PER_BYTE["l2"] / THREADS
-        longest_share = min(THREADS, -(-blocks // THREADS) * THREADS / blocks / (fill if blocks < 8 else 1))
-        return cycles * (1 + longest_share) / 2 * (1 + 0.1 / blocks)
+            if blocks * trips[depth] > most:
+                counts = range(2, int(min(most, 2 * ENOUGH_BLOCKS) / blocks) + 1) if blocks < ENOUGH_BLOCKS else ()
+                count = max(counts, key=lambda n: (n * blocks % THREADS == 0, trips[depth] % n == 0, n), default=1)
+                cut_off = [Loop(loop.axis, loop.tile * -(-trips[depth] // count), Tag.THREADED)] * (count > 1)
+                return [*loops[:depth], *cut_off, *loops[depth:]]
+            loops[depth], blocks = replace(loop, tag=Tag.THREADED), blocks * trips[depth]
+        return loops
 
-    def _with_prefetch(self, loops: list[Loop], trips: list[int]) -> list[Loop]:
+    def _shared(self, loops: list[Loop], touched: list[list[int]], cycles: float) -> float:
+        """The mean of the work on one thread and on several, which may share it unevenly and read data twice."""
+        threaded = Mapping(tuple(loop for loop in loops if loop.tag is Tag.THREADED))
+        blocks = prod(threaded.trips(self.problem.sizes))
+        largest = prod(loop.tile for loop in threaded.loops) / prod(threaded.spans(self.problem.sizes))
+        if blocks > 1:
+            read_twice = sum(whole for whole, part in zip(touched[0], touched[1], strict=True) if whole == part)
+            cycles += read_twice * CYCLES_PER_BYTE["l2"] / THREADS
+        longest_share = min(1, -(-blocks // THREADS) * (largest if blocks < ENOUGH_BLOCKS else 1 / blocks))
+        return cycles * (1 + THREADS * longest_share) / 2 * (1 + 0.1 / blocks)
+
+    def _with_prefetch(self, loops: list[Loop]) -> list[Loop]:
         """Weights that rows share arrive in bursts, unless the next ones are fetched while these are in use."""
         weights = next((access for access in self.problem.accesses[:-1] if access.is_packable), None)
         sharing = [depth for depth, loop in enumerate(loops) if weights and not weights.uses(loop.axis)]

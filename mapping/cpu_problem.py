@@ -22,6 +22,12 @@ def work(formula: Formula) -> int:
     return sum(_INSTRUCTIONS.get(node.function, 1) for node in formula.walk() if isinstance(node, Apply))
 
 
+def periods_of(space: Space) -> dict[str, int]:
+    """Dimensions whose guards all vanish if they are expanded this many at a time."""
+    conditions = [index for node in space.nodes if isinstance(node, Guard) for index in node.conditions]
+    return {name: period for name in space.parallel if (period := _period(name, conditions))}
+
+
 def _period(name: str, conditions: list[Index]) -> int | None:
     """A small number, if all that the conditions ask about a dimension is its remainder by that."""
     atoms = {atom for condition in conditions if name in condition.variables for atom, _ in condition.terms}
@@ -95,7 +101,6 @@ class Problem:
     guarded: frozenset[str]
     """Dimensions that a guard or a lookup depends on."""
     periods: tuple[tuple[str, int], ...]
-    """Dimensions whose guards all vanish if they are expanded this many at a time."""
     lanes: int
     step_work: int
     """Vector instructions for each step of the reduction."""
@@ -132,7 +137,7 @@ class Problem:
         at = tuple(variables[name] for name in parallel)
         store = Access(at, result.offset(at), space.body.dtype.itemsize, False, False)
         conditions = [index for node in nodes if isinstance(node, Guard) for index in node.conditions]
-        periods = {name: period for name in space.parallel if (period := _period(name, conditions))}
+        periods = periods_of(space)
         decisive = [index for index in conditions if periods.keys().isdisjoint(index.variables)]
         decisive += [index for node in lookups for read in reads(node.position) for index in read.indices]
         step_work = work(reduction.body) if reduction else 0

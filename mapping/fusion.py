@@ -10,7 +10,7 @@ from math import prod
 
 from ..targets.cpu import Cpu
 from .cpu import THREADS
-from .cpu_problem import work
+from .cpu_problem import periods_of, work
 from .index import Index
 from .regions import Reach, Span, needed_regions
 from .space import Space, reads
@@ -23,7 +23,7 @@ MAX_WORK = 20
 """Per vector. Formulas with more are transforms, whose elements share most of it."""
 CACHE_SHARE = 0.5
 """Of the second cache, for a tile's boxes. Operands and results stream through the rest."""
-ROW_TILES = (1, 2, 4, 7, 8, 14, 16, 28, 32, 64, 256, 1024)
+ROW_TILES = (1, 2, 4, 5, 7, 8, 10, 14, 16, 20, 28, 32, 40, 64, 80, 256, 1024)
 LANE_TILES = (32, 64, 128, 256, 1024, 4096)
 
 
@@ -43,6 +43,7 @@ class Part(Reach):
         self.shape = list(space.parallel.values())
         self.itemsize = space.body.dtype.itemsize
         self.bytes = prod(self.shape) * self.itemsize
+        self.periods = periods_of(space)
         self._lanes = lanes_of(space, cpu.isa)
         self._work = min(work(space.body) + len(space.reads), MAX_WORK)
         self._operands = list({read.operand: read for read in space.reads}.values())
@@ -56,7 +57,11 @@ class Part(Reach):
         """Register tiles lose their efficiency when the box is thin."""
         vectors = prod(box) / self._lanes
         if self._weights is None:
-            return vectors * self._work / 2
+            extents = dict(zip(self.space.parallel, box, strict=True))
+            unshared = prod(
+                -(-extents[name] // period) * period / extents[name] for name, period in self.periods.items()
+            )
+            return vectors * unshared * self._work / 2
         used = {name for index in self._weights.indices for name in index.variables}
         rows = prod(size for name, size in zip(self.space.parallel, box, strict=True) if name not in used)
         steps = prod(self.space.reduced.values()) / (4 if self._weights.dtype.itemsize == 1 else 1)
@@ -83,12 +88,12 @@ class Tiling:
     """The bytes of the boxes."""
 
 
-def _families(space: Space) -> Iterator[list[dict[str, int]]]:
+def _families(root: Part) -> Iterator[list[dict[str, int]]]:
     """Bands of rows along an outer dimension, or slices of the last, which keep vectors aligned. Each list grows."""
-    dimensions = [(name, size) for name, size in space.parallel.items() if size > 1]
+    dimensions = [(name, size) for name, size in root.space.parallel.items() if size > 1]
     for position, (name, size) in enumerate(dimensions[:-1]):
-        outer = {name: 1 for name, _ in dimensions[:position]}
-        yield [outer | {name: rows} for rows in ROW_TILES if rows < size]
+        outer = {name: min(size, root.periods.get(name, 1)) for name, size in dimensions[:position]}
+        yield [outer | {name: rows} for rows in ROW_TILES if rows < size and rows % root.periods.get(name, 1) == 0]
     for name, size in dimensions[-1:]:
         yield [{name: lanes} for lanes in LANE_TILES if lanes < size and size % lanes == 0]
     yield [{}]
@@ -116,10 +121,12 @@ def _evaluate(root: Part, producers: Sequence[Part], tile: dict[str, int], cpu: 
 
 def best_tiling(root: Part, producers: Sequence[Part], cpu: Cpu) -> Tiling:
     found: list[Tiling] = []
-    for family in _families(root.space):
+    for family in _families(root):
         if found and found[0].held <= cpu.l1_bytes and len(family[0] if family else ()) > 1:
             continue  # Cutting a further dimension only helps if one row of the first is too much.
-        for tile in family:
+        # Prefer tiles that divide their dimension, if there is a choice of them.
+        whole = [tile for tile in family if all(root.space.parallel[name] % n == 0 for name, n in [*tile.items()][-1:])]
+        for tile in whole if len(whole) > 3 else family:
             found.append(_evaluate(root, producers, tile, cpu))
             if found[-1].held > cpu.l2_bytes and found[-1].held > found[0].held:
                 break

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from .index import Index
 from .layout import Layout
 from .space import Lookup, Space
-from .vectors import CACHE_LINE
+from .vectors import ALIASING_BYTES, CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,10 @@ def needed_regions(
 
 
 def tile_layout(shape: Sequence[int], itemsize: int) -> Layout:
-    """Of a producer's box: dense, except that planes a multiple of 2 KB apart would fight over the same cache sets."""
+    """Of a producer's box: dense, except where planes, or the rows of a matrix, would fight over cache sets."""
     strides = [1] * len(shape)
     for axis in reversed(range(len(shape) - 1)):
         strides[axis] = strides[axis + 1] * shape[axis + 1]
-        is_plane = axis < len(shape) - 3 and shape[axis] > 1
-        strides[axis] += CACHE_LINE // itemsize * (is_plane and strides[axis] * itemsize % 2048 == 0)
+        is_walked = shape[axis] > 1 and (axis < len(shape) - 3 or len(shape) == 2)
+        strides[axis] += CACHE_LINE // itemsize * (is_walked and strides[axis] * itemsize % ALIASING_BYTES == 0)
     return Layout.strided(shape, strides)

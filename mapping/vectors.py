@@ -4,6 +4,8 @@ from ..targets.cpu import InstructionSet
 from .space import Apply, Lookup, Space
 
 CACHE_LINE = 64
+ALIASING_BYTES = 1024
+"""Addresses a multiple of this apart crowd into a few sets of the first cache."""
 
 
 def lanes_of(space: Space, isa: InstructionSet) -> int:

@@ -79,6 +79,11 @@ def transpose_quantized_weights(op: TransposeOp, build: GraphBuilder) -> SSAValu
     return build.add(weights.rebuilt([build.transpose(value, op.axes.data) for value in ranked]))
 
 
+def _only_feeds_erf(op: ElementwiseOp) -> bool:
+    """As in GELU, where the last bit of a quotient cannot matter. Before a floor or a cast, it could."""
+    return all(isinstance(use.operation, ElementwiseOp) and use.operation.FUNCTION == "erf" for use in op.result.uses)
+
+
 @rule(ElementwiseOp)
 def simplify_arithmetic(op: ElementwiseOp, build: GraphBuilder) -> SSAValue | None:
     if len(op.inputs) != 2:
@@ -91,6 +96,8 @@ def simplify_arithmetic(op: ElementwiseOp, build: GraphBuilder) -> SSAValue | No
     match op.FUNCTION, float(number):
         case ("add" | "sub", 0) | ("mul" | "div" | "pow", 1):
             return x
+        case "div", divisor if divisor and dtype_of(x).kind == "f" and _only_feeds_erf(op):
+            return build.apply("mul", x, 1 / divisor)
         case "pow", 2:
             return build.apply("mul", x, x)
         case "pow", 3:

@@ -18,15 +18,19 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from ..dialects.attributes import is_dense
-from ..dialects.graph import PadOp
+from ..dialects.graph import ConstantOp, MatmulOp, PadOp
 from ..dialects.kernel import CompiledStageOp, KernelOp
 from ..dialects.locations import fused_location
 from ..dialects.module import target_of
+from ..dialects.tensors import dtype_of, shape_of
 from ..mapping.fusion import Part, best_tiling
+from ..mapping.vectors import ALIASING_BYTES
 from ..targets.cpu import Cpu
 from .rewriting import stages
 
 MAX_PRODUCERS = 6
+MIN_COPIED = 64
+"""Rows and depth of a matmul that repay a copy."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +81,19 @@ def fuse_tiles(block: Block, cpu: Cpu) -> None:
         nested = [block.detach_op(op) for producer in producers for op in (producer, *pads[producer])]
         Rewriter.insert_op(nested, InsertPoint.at_start(root.body.block))
         root.location = fused_location(group.kernels)
+        if not producers:
+            _copy_crowded_columns(root)
+
+
+def _copy_crowded_columns(kernel: KernelOp) -> None:
+    """Constants get packed. A right-hand matrix that is data is copied a slice at a time, if it would thrash."""
+    for op in [op for op in kernel.body.block.ops if isinstance(op, MatmulOp)]:
+        right = op.inputs[1]
+        is_data = right in kernel.inputs and not isinstance(right.owner, ConstantOp) and len(op.shape) == 2
+        is_crowded = op.shape[-1] * dtype_of(right).itemsize % ALIASING_BYTES == 0
+        if is_data and is_crowded and min(shape_of(op.inputs[0])) >= MIN_COPIED:
+            Rewriter.insert_op(copy := type(kernel)(Block(), right), InsertPoint.at_start(kernel.body.block))
+            copy.location, op.operands[1] = op.location, copy.result
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from functools import singledispatch
 
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects import loop
+from ...dialects import apu, loop
 from ...dialects.attributes import layout_of
+from ...dialects.graph import ContractionOp
 from ...dialects.kernel import KernelOp
 from ...dialects.tensors import dtype_of
 from ...errors import ModelError
@@ -43,6 +44,10 @@ def _(op: KernelOp, function: KernelFunction) -> int:
         value: Source(buffer, layout_of(buffer)) for value, buffer in function.inputs.items()
     }
     (output,) = function.outputs
+    dtypes = {dtype_of(value).name for inner in op.walk() for value in inner.operands}
+    is_product = any(isinstance(inner, ContractionOp) and dtype_of(inner.result).kind == "f" for inner in op.walk())
+    if is_product and dtypes.isdisjoint(("float16", "float64")):
+        function.build.insert(apu.FlushDenormalsOp())  # Trained weights are often full of them.
     nest = Nest(function.build, function.target.cpu.isa, op, sources, Source(output, layout_of(output)))
     nest.lower(function.build.variable(function.block, nest.blocks, "block"))
     return nest.blocks
