@@ -13,15 +13,27 @@ if TYPE_CHECKING:
     from .api.compile import compile
     from .api.kernel_load import load_kernel
     from .api.quantize import quantize
+    from .mapping.tessellation import TensorTessellateParameters
     from .runtime.model import Model, load
     from .targets.backend import Backend
 
 __version__ = "0.1.0"
-__all__ = ["AfeError", "Backend", "Model", "compile", "load", "load_kernel", "quantize", "register_operator"]
+__all__ = [
+    "AfeError",
+    "Backend",
+    "Model",
+    "TensorTessellateParameters",
+    "compile",
+    "load",
+    "load_kernel",
+    "quantize",
+    "register_operator",
+]
 
 _HOMES = {
     "Backend": ".targets.backend",
     "Model": ".runtime.model",
+    "TensorTessellateParameters": ".mapping.tessellation",
     "compile": ".api.compile",
     "load": ".runtime.model",
     "load_kernel": ".api.kernel_load",

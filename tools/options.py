@@ -106,6 +106,23 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
         choices=(0, 1, 2),
         help="1 keeps each kernel's C and a map from its lines to nodes; 2 also builds with -O0 -g",
     )
+    add_accelerator_options(parser)
+
+
+def add_accelerator_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("accelerator").add_argument
+    add("--place", action="append", metavar="PATTERN=BACKEND", help="pin the nodes that match to mla, ev, apu or cpu")
+    add("--require", choices=("mla",), help="fail if anything but conversions of data runs off the MLA")
+    add(
+        "--tessellate",
+        action="append",
+        metavar="TENSOR=LAYOUT",
+        help="at the MLA's edge: hwc, hwc16, or tiled[:HxWxC][+align_c16][+cblock]",
+    )
+    add("--section", action="append", metavar="NAME=TENSOR,...", help="pack these tensors into one buffer for the MLA")
+    add(
+        "--frame", action="append", metavar="INPUT=HxW", help="take uint8 RGB frames; resize, then --mean, --std, --bgr"
+    )
 
 
 def compile_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -115,6 +132,11 @@ def compile_options(args: argparse.Namespace) -> dict[str, Any]:
         **model_options(args),
         **int8_options(args),
         "strict": args.strict,
+        "place": args.place,
+        "require": args.require,
+        "tessellate": args.tessellate,
+        "sections": args.section,
+        "frame": args.frame,
         "max_memory": args.max_memory,
         "cc": args.cc,
         "op_debug_level": args.op_debug_level,

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from ...targets.backend import Backend
 from ..display import counted, duration, printable, progress_bar, some_names
 from ..options import add_compile_options, add_json_option, compile_options
+from ..placement_report import placement_lines
 
 if TYPE_CHECKING:
     from ...runtime.manifest import Manifest
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"package": str(args.output), **facts, **extra}, indent=2))
     else:
         print(f"Wrote {args.output} for {manifest.target} ({manifest.instruction_set}) in {duration(seconds)}")
-        print(_summary(manifest))
+        print(_summary(manifest), *placement_lines(manifest), sep="\n")
 
 
 _REPORTED = (
@@ -61,6 +62,7 @@ _REPORTED = (
     "arena_bytes",
     "scratch_bytes",
     "notices",
+    "reasons",
 )
 
 

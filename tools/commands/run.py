@@ -39,6 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     way.add_argument("--profile", action="store_true", help="measure the time of each kernel, by node name")
     way.add_argument("--interpret", action="store_true", help="use the interpreter instead of the kernels")
     add_operators_option(parser)
+    parser.add_argument(
+        "--check-files", type=Path, metavar="DIR", help="write each MLA stage's input and expected output sections"
+    )
     add_json_option(parser)
 
 
@@ -49,6 +52,10 @@ def run(args: argparse.Namespace) -> None:
 
     model = Model(read_package(args.package), args.threads)
     feeds = input_feeds(args, model.inputs)
+    if args.check_files:
+        from ...runtime.check_files import write_check_files
+
+        write_check_files(model.package, feeds, args.check_files)
     arrays = model.named_results(feeds, args.interpret)
     if args.dump:
         from ...api.dump import cut_at
