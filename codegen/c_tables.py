@@ -157,7 +157,8 @@ DOT = {
 }
 """With the vector's type, and the unsigned and signed types of twice as many 16-bit lanes."""
 
-FLUSH_DENORMALS = """static inline void set_modes(uint32_t *a) { __asm__ volatile("ldmxcsr %0" : : "m"(*a) : "memory"); }
+FLUSH_DENORMALS = """\
+static inline void set_modes(uint32_t *a) { __asm__ volatile("ldmxcsr %0" : : "m"(*a) : "memory"); }
 static inline uint32_t flush_denormals(void) {
   uint32_t old, flushing;
   __asm__ volatile("stmxcsr %0" : "=m"(old));

@@ -4,6 +4,7 @@ The last space is cut into tiles; each tile first computes the boxes that it nee
 a window reaches across tiles, and that overlap is computed again.
 """
 
+from collections import ChainMap, Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -13,7 +14,7 @@ from .cpu import THREADS
 from .cpu_problem import periods_of, work
 from .index import Index
 from .regions import Reach, Span, needed_regions
-from .space import Space, reads
+from .space import Read, Space, reads
 from .vectors import lanes_of
 
 LAUNCH_CYCLES = 2000
@@ -46,7 +47,7 @@ class Part(Reach):
         self.periods = periods_of(space)
         self._lanes = lanes_of(space, cpu.isa)
         self._work = min(work(space.body) + len(space.reads), MAX_WORK)
-        self._operands = list({read.operand: read for read in space.reads}.values())
+        self.operands = list({read.operand: read for read in space.reads}.values())
         self._weights = next(reversed(reads(space.reduction.body)), None) if space.reduction else None
         self.alone = self.arithmetic(self.shape) + LAUNCH_CYCLES
         """Cycles as a kernel of its own."""
@@ -67,15 +68,26 @@ class Part(Reach):
         steps = prod(self.space.reduced.values()) / (4 if self._weights.dtype.itemsize == 1 else 1)
         return vectors * (steps * (1 + 2 / rows + self._lanes / 4 / max(box[-1:], default=1)) + 4) / 2
 
-    def operand_bytes(self, box: Sequence[int], fused: Container[object]) -> int:
-        """What a box reads from outside the kernel, leaving halos aside."""
+    def read_bytes(self, read: Read, box: Sequence[int]) -> int:
+        """What a box reads of an operand, leaving halos aside."""
         extents = dict(zip(self.space.parallel, box, strict=True))
 
         def extent(index: Index) -> int:
             return min(index.high + 1, max((extents.get(n, size) for n, size in index.variables.items()), default=1))
 
-        outside = (read for read in self._operands if read.operand not in fused)
-        return sum(read.dtype.itemsize * prod(map(extent, read.indices)) for read in outside)
+        return read.dtype.itemsize * prod(map(extent, read.indices))
+
+    def operand_bytes(self, box: Sequence[int], fused: Container[object]) -> int:
+        """And of all the operands that come from outside the kernel."""
+        return sum(self.read_bytes(read, box) for read in self.operands if read.operand not in fused)
+
+
+def shared_reads(groups: Sequence[Sequence[Part]], cpu: Cpu) -> float:
+    """Cycles that separate groups spend on reading again what one of them has already read."""
+    sizes = [{read.operand: part.read_bytes(read, part.shape) for part in g for read in part.operands} for g in groups]
+    readers = Counter(operand for group in sizes for operand in group)
+    again = ((size, readers[operand] - 1) for operand, size in ChainMap(*sizes).items())
+    return sum(size * times * _cycles_per_byte(2 * size, cpu) / 2 for size, times in again)
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def best_tile(images: int, height: int, width: int, channels: int, filters: int,
     channel_vectors, filter_vectors = -(-channels // lanes), -(-filters // lanes)
 
     def products(positions: int, planes: int) -> float:
-        arithmetic = positions * planes * channels * filter_vectors / 2 * (1 + 2 / positions)
+        arithmetic = positions * planes * channels * max(2, filter_vectors) / 2 * (1 + 2 / positions)
         loading = planes * channels * filters * 4 / MEMORY_BYTES_PER_CYCLE
         return max(arithmetic, loading) + min(arithmetic, loading) / 8
 

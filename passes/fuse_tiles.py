@@ -23,7 +23,7 @@ from ..dialects.kernel import CompiledStageOp, KernelOp
 from ..dialects.locations import fused_location
 from ..dialects.module import target_of
 from ..dialects.tensors import dtype_of, shape_of
-from ..mapping.fusion import Part, best_tiling
+from ..mapping.fusion import Part, best_tiling, shared_reads
 from ..mapping.vectors import ALIASING_BYTES
 from ..targets.cpu import Cpu
 from .rewriting import stages
@@ -50,25 +50,47 @@ def _readers(kernel: KernelOp) -> list[Operation | None] | None:
     return readers if readers and is_read and len(pads) < 2 else None
 
 
+class _Grouping:
+    def __init__(self, kernels: list[KernelOp], cpu: Cpu):
+        self.cpu = cpu
+        self.order = {kernel: position for position, kernel in enumerate(kernels)}
+        self.parts = {kernel: Part(kernel.space(as_if_fused=True), kernel.result, cpu) for kernel in kernels}
+        self.groups: dict[Operation | None, Group] = {k: Group((k,), self.parts[k].alone) for k in kernels}
+
+    def _closure(self, kernel: KernelOp) -> list[Group]:
+        """Its group, its readers', and so on until only the last group's result is needed outside; or none."""
+        found = [self.groups[kernel]]
+        for position in range(MAX_PRODUCERS):
+            if position and position == len(found) - 1:
+                return found
+            if position == len(found) or (readers := _readers(found[position].kernels[-1])) is None:
+                break
+            wider = {*found, *(self.groups[reader] for reader in readers)}
+            found = sorted(wider, key=lambda group: self.order[group.kernels[-1]])
+        return []
+
+    def try_merging(self, kernel: KernelOp) -> None:
+        """Nest a kernel in its readers, if the estimate falls."""
+        groups = self._closure(kernel) if self.groups[kernel].kernels[-1] is kernel else []
+        merged = sorted((member for group in groups for member in group.kernels), key=self.order.__getitem__)
+        if not 1 < len(merged) <= MAX_PRODUCERS + 1:
+            return
+        *producers, root = (self.parts[member] for member in merged)
+        apart = sum(group.cycles for group in groups)
+        apart += sum(self.parts[group.kernels[-1]].round_trip for group in groups[:-1])
+        apart += shared_reads([[self.parts[member] for member in group.kernels] for group in groups], self.cpu)
+        if (cycles := best_tiling(root, producers, self.cpu).cycles) < apart:
+            self.groups.update(dict.fromkeys(merged, Group(tuple(merged), cycles)))
+
+
 def _groups(kernels: list[KernelOp], cpu: Cpu) -> list[Group]:
-    """Merge a kernel's group into its readers' if the estimate falls. The largest results go first."""
-    order = {kernel: position for position, kernel in enumerate(kernels)}
-    parts = {kernel: Part(kernel.space(as_if_fused=True), kernel.result, cpu) for kernel in kernels}
-    groups: dict[Operation | None, Group] = {k: Group((k,), parts[k].alone) for k in kernels}
-    large = [kernel for kernel in reversed(kernels) if parts[kernel].bytes > cpu.l1_bytes / 2]
-    tried: set[tuple[Group, Group]] = set()
-    # A kernel with readers in several groups gets another chance once those may have merged.
-    for kernel in sorted(large, key=lambda kernel: -parts[kernel].bytes) * 2:
-        mine, targets = groups[kernel], {groups[reader] for reader in _readers(kernel) or ()}
-        if len(targets) != 1 or (theirs := targets.pop()) is mine or (mine, theirs) in tried:
-            continue
-        tried.add((mine, theirs))
-        *producers, root = merged = sorted((*mine.kernels, *theirs.kernels), key=order.__getitem__)
-        if len(producers) <= MAX_PRODUCERS:
-            cycles = best_tiling(parts[root], [parts[op] for op in producers], cpu).cycles
-            if cycles < mine.cycles + parts[kernel].round_trip + theirs.cycles:
-                groups.update(dict.fromkeys(merged, Group(tuple(merged), cycles)))
-    return list(dict.fromkeys(groups.values()))
+    """The largest results have the most to gain, and go first. Small ones gain only by sharing a large operand."""
+    grouping = _Grouping(kernels, cpu)
+    for kernel in sorted(reversed(kernels), key=lambda kernel: -grouping.parts[kernel].bytes):
+        part = grouping.parts[kernel]
+        if part.bytes > cpu.l1_bytes / 2 or part.operand_bytes(part.shape, ()) > cpu.l2_bytes / 2:
+            grouping.try_merging(kernel)
+    return list(dict.fromkeys(grouping.groups.values()))
 
 
 def fuse_tiles(block: Block, cpu: Cpu) -> None:

@@ -156,7 +156,6 @@ def test_an_accelerator_target_builds_for_its_processor():
     assert_same(afe.load_kernel(path)(a, b)[0], a.astype(np.int32) @ b)
 
 
-@pytest.mark.xfail(strict=True, reason="the mapper does not split a lone parallel loop into blocks")
 def test_a_chain_is_one_threaded_vector_kernel():
     x = dsl.placeholder((512, 1000))
     schedule = dsl.auto_schedule(dsl.vexp(abs(x) * 2) + x)
