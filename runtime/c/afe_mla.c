@@ -438,14 +438,15 @@ static int64_t *window_offsets(afe_mla *mla, const afe_mla_layer *layer, const a
 /* sums[k] += the sum over taps and channels of patch[tap][channel] * weights[tap][channel][k], for LANES values of k. */
 static void multiply(int32_t *restrict sums, const int32_t *patch, int64_t patch_step, const int32_t *weights,
                      int64_t weight_step, int64_t taps, int64_t channels) {
-  uint32_t totals[LANES] = {0};
+  typedef uint32_t Half __attribute__((vector_size(2 * LANES), aligned(4), may_alias));
+  Half low = ((Half *)sums)[0], high = ((Half *)sums)[1];
   EACH(tap, taps) EACH(c, channels) {
     uint32_t x = (uint32_t)patch[tap * patch_step + c];
-#pragma GCC unroll 16
-    EACH(lane, LANES) totals[lane] += x * (uint32_t)weights[lane];
+    low += x * ((const Half *)weights)[0];
+    high += x * ((const Half *)weights)[1];
     weights += weight_step;
   }
-  EACH(lane, LANES) sums[lane] = (int32_t)((uint32_t)sums[lane] + totals[lane]);
+  ((Half *)sums)[0] = low, ((Half *)sums)[1] = high;
 }
 
 /* Each lane on its own, as in a pool or a depthwise convolution. */
