@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from math import ceil, prod
 
-from ..dialects.graph import StageOp
+from ..dialects.graph import ConstantOp, StageOp
 from ..dialects.locations import node_names
 from ..dialects.mla import MlaStageOp
 from ..dialects.module import target_of
@@ -12,6 +12,7 @@ from ..dialects.text import parse_module
 from ..mapping.accelerator.executable import fit_accelerator
 from ..passes.lowering.mla_machine import port_of
 from ..passes.lowering.mla_plan import Plan, accelerator_of
+from ..passes.placement_facts import estimate_stage
 from ..passes.rewriting import stages
 from ..runtime.feeds import Feeds
 from ..runtime.mla import counting
@@ -55,7 +56,7 @@ class LayerEstimate:
 
 def _layer(plan: Plan, number: int) -> LayerEstimate:
     op, mapped = plan.steps[number].layer, plan.mapped(number)
-    assert op is not None and op.mapping is not None
+    assert op is not None
     cost, bits = mapped.cost, Counter[tuple[str, str]]()
     for traffic in cost.traffic:
         if (link := plan.link_of(mapped.layer, traffic)) and traffic.direction in ("tl", "fl"):
@@ -64,7 +65,7 @@ def _layer(plan: Plan, number: int) -> LayerEstimate:
     return LayerEstimate(
         *(plan.stage.stage, plan.stage.backend.value, "layer", tuple(node_names(op)), cost.cycles, cost.energy),
         macs=mapped.layer.macs if op.form.weights else 0,
-        loops=op.mapping.format_bare(),
+        loops=op.mapping.format_bare() if op.mapping else "",
         top_bytes=sum(traffic.bits for traffic in cost.traffic if traffic.memory == plan.top.name) // 8,
         array_steps=cost.steps,
         transfers=tuple(Transfer(*ends, total // 8) for ends, total in bits.items()),
@@ -93,7 +94,9 @@ def _stage(stage: StageOp, target: Target) -> list[LayerEstimate]:
     if isinstance(stage, MlaStageOp):
         plan = Plan(stage, accelerator_of(target))
         return [(_layer if step.layer else _move)(plan, number) for number, step in enumerate(plan.steps)]
-    return []
+    cycles, energy = estimate_stage(stage, target.rules)
+    nodes = dict.fromkeys(name for op in stage.walk() if not isinstance(op, ConstantOp) for name in node_names(op))
+    return [LayerEstimate(stage.stage, stage.backend.value, "stage", tuple(nodes), cycles, energy)]
 
 
 def _estimates(package: Package) -> tuple[list[LayerEstimate], Target]:

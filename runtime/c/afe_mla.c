@@ -220,7 +220,11 @@ static uint8_t *touch(afe_mla *mla, int queue, const afe_mla_tile *tile, const a
 
 static int64_t *offsets(afe_mla *mla, const afe_mla_tile *tile, int axis, afe_mla_range range) {
   int64_t *table = temporary(mla, range.count, sizeof *table);
-  EACH(i, range.count) table[i] = locate(mla, tile, axis, range.first + i * range.step);
+  /* Without blocks, the first two and the last vouch for the rest. */
+  EACH(i, range.count) {
+    int follows = i > 1 && i < range.count - 1 && !tile->blocks[axis];
+    table[i] = follows ? table[0] + i * (table[1] - table[0]) : locate(mla, tile, axis, range.first + i * range.step);
+  }
   return table;
 }
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..display import duration, printable, some_names
+from ..mla_profile import format_estimates
 from ..options import (
     add_input_options,
     add_json_option,
@@ -23,7 +24,9 @@ from ..options import (
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from ...runtime.model import Timing
+    from ...api.estimates import LayerEstimate
+    from ...runtime.feeds import Feeds
+    from ...runtime.model import Model, Timing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_origin_option(parser)
     add_threads_option(parser)
     way = parser.add_mutually_exclusive_group()
-    way.add_argument("--profile", action="store_true", help="measure the time of each kernel, by node name")
+    way.add_argument(
+        "--profile", action="store_true", help="time each kernel, and count an MLA's traffic, by node name"
+    )
     way.add_argument("--interpret", action="store_true", help="use the interpreter instead of the kernels")
     add_operators_option(parser)
     parser.add_argument(
@@ -65,10 +70,11 @@ def run(args: argparse.Namespace) -> None:
     if args.output:
         write_arrays(args.output, arrays)
     outputs = [_describe(name, array) for name, array in arrays.items()]
-    timings = model.profile(feeds) if args.profile else []
+    timings, estimates = _profile(model, feeds) if args.profile else ([], [])
 
     if args.json:
         profile = {"profile": [asdict(timing) for timing in timings]} if args.profile else {}
+        profile |= {"estimates": [asdict(row) for row in estimates]} if estimates else {}
         print(json.dumps({"outputs": outputs, **profile}, indent=2))
         return
     for output in outputs:
@@ -76,6 +82,17 @@ def run(args: argparse.Namespace) -> None:
         print(f"{printable(output['name'])}: {output['dtype']} {output['shape']}{figures}")
     if timings:
         _print_profile(timings)
+    if estimates:
+        print(f"\n{format_estimates(estimates)}")
+
+
+def _profile(model: Model, feeds: Feeds) -> tuple[list[Timing], list[LayerEstimate]]:
+    if not any(stage.backend in ("mla", "ev") for stage in model.manifest.stages):
+        return model.profile(feeds), []
+    from ...api.estimates import counted_estimates
+
+    # The time that this machine takes to imitate an accelerator is not worth ten runs.
+    return model.profile(feeds, runs=1), counted_estimates(model, feeds)
 
 
 def _describe(name: str, array: NDArray[Any]) -> dict[str, Any]:
