@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
+_LEGEND_ROWS = 20
 
 
 def sweep(
@@ -92,14 +94,20 @@ def write_plot(results: Sequence[ModelMapping], path: PathLike) -> None:
     check_plot(path)
     from matplotlib.figure import Figure
 
-    figure: Any = Figure(figsize=(7, 5), layout="constrained")
+    figure: Any = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     front = _points(pareto_front(results))
     axes.plot([x for x, _, _ in front], [y / 1e6 for _, y, _ in front], color="0.7", drawstyle="steps-post")
-    for cycles, energy, result in _points(results):
-        axes.plot(cycles, energy / 1e6, "o")
-        place = {"xy": (cycles, energy / 1e6), "xytext": (5, 5), "textcoords": "offset points"}
-        axes.annotate(result.target, parse_math=False, fontsize=9, **place)
+    points, marks, names = _points(results), list[Any](), list[str]()
+    for point, marker in zip(points, cycle("osD^vPX")):
+        # Similar machines land on one spot, so names go in a legend. Of a large sweep only the front is named.
+        if len(points) <= _LEGEND_ROWS or point in front:
+            marks += axes.plot(point[0], point[1] / 1e6, marker, fillstyle="none", markeredgewidth=1.5)
+            names.append(point[2].target)
+        else:
+            axes.plot(point[0], point[1] / 1e6, ".", color="0.6")
+    for text in figure.legend(marks, names, loc="outside right upper", fontsize=9).get_texts():
+        text.set_parse_math(False)
     if front and all(energy > 0 for _, energy, _ in front):
         axes.set(xscale="log", yscale="log")
     axes.set(xlabel="estimated latency (cycles)", ylabel="estimated energy (µJ)")
