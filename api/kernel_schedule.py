@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import InsertPoint
 
-from ..dialects.graph import Computation, GraphBuilder
+from ..dialects.graph import Computation, GraphBuilder, PoolOp, ReduceOp
 from ..dialects.kernel import KernelOp
 from ..dialects.locations import origins
 from ..dialects.module import make_module, set_target
@@ -85,8 +85,12 @@ def _describe(kernel: KernelOp, title: str) -> list[str]:
         lines.append(f"{indent}for {loop.name} in 0..{span}{step}{f' ({loop.tag})' * (loop.tag is not Tag.SERIAL)}")
         indent += "  "
         lines += produce(loop.computes)
-    ops = (op.name.removeprefix("graph.") for op in kernel.body.block.ops if isinstance(op, Computation))
-    return [*lines, indent + ", ".join(ops)]
+    return [*lines, indent + ", ".join(_verb(op) for op in kernel.body.block.ops if isinstance(op, Computation))]
+
+
+def _verb(op: Computation) -> str:
+    name = op.name.removeprefix("graph.")
+    return f"{name} by {op.by.data}" if isinstance(op, ReduceOp | PoolOp) else name
 
 
 def scheduled(inputs: Sequence[Tensor], outputs: Sequence[Tensor], target: Target, packed: bool = False) -> ModuleOp:

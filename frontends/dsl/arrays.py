@@ -81,5 +81,5 @@ def gather(params: Tensor, indices: Tensor, axis: int | None = None, batch_dims:
     check(fits, f"{shape} and {picks} do not share {batch} leading axes before axis {along}")
     data = reshaped(params, (prod(shape[:batch]), prod(shape[batch:along]), shape[along], prod(shape[along + 1 :])))
     positions = reshaped(indices, (prod(picks[:batch]), 1, prod(picks[batch:]), 1))
-    taken = compute(lambda g, *values: g.gather(*values, 2), data, positions)
+    taken = compute(lambda g, *values: g.gather(*values, axis=2), data, positions)
     return reshaped(taken, (*shape[:along], *picks[batch:], *shape[along + 1 :]))

@@ -64,9 +64,9 @@ def one_of(value: object, what: str, choices: Iterable[str | int]) -> None:
 def as_dtype(dtype: object) -> DType:
     """From a name in any case, or a numpy type."""
     is_type = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic | bool))
-    name = np.dtype(cast(Any, dtype)).name if is_type else dtype.lower() if isinstance(dtype, str) else dtype
-    one_of(cast(object, name), "the type", DTYPES)
-    return np.dtype(cast(str, name))
+    name = np.dtype(cast(Any, dtype)).name if is_type else str(cast(object, dtype)).lower()
+    one_of(name, "the type", DTYPES)
+    return np.dtype(name)
 
 
 def is_scalar(value: object) -> bool:
@@ -89,7 +89,7 @@ def as_ints(values: Any, what: str, count: int | None = None) -> tuple[int, ...]
     """A lone number stands for one, or for all `count` of them."""
     given = values.tolist() if hasattr(values, "tolist") else values
     items = cast(Sequence[Any], given) if isinstance(given, list | tuple | range) else [given] * (count or 1)
-    whole = all(isinstance(item, Integral) and not isinstance(item, bool) for item in items)
+    whole = all(not isinstance(item, bool) and isinstance(item, Integral) for item in items)
     check(whole, f"{what} must be whole numbers, not {values!r}")
     check(count in (None, len(items)), f"{what} needs {count} numbers, not {values!r}")
     return tuple(map(int, items))

@@ -191,8 +191,8 @@ def vsubrelu(lhs: Tensor, rhs: Tensor) -> Tensor:
 @public
 def clip(data: Tensor, max_value: Tensor | Scalar, min_value: Tensor | Scalar) -> Tensor:
     """The maximum comes first."""
-    if not isinstance(max_value, Tensor) and is_scalar(max_value) and is_scalar(min_value):
-        check(not max_value < min_value, f"the maximum comes first, but {max_value} is less than {min_value}")
+    if is_scalar(max_value) and is_scalar(min_value):
+        check(max_value >= min_value, f"the maximum comes first, but {max_value} is less than {min_value}")
     return apply("min", apply("max", as_tensor(data), min_value), max_value)
 
 
@@ -200,7 +200,7 @@ def clip(data: Tensor, max_value: Tensor | Scalar, min_value: Tensor | Scalar) -
 def cast_to(data: Tensor, dtype: DTypeLike, f1628IntegerFlag: bool = True) -> Tensor:
     """Floats truncate to integers. With the flag off, float16 goes to 8 bits by subtracting 0.5 and rounding."""
     wanted = as_dtype(dtype)
-    if not f1628IntegerFlag and as_tensor(data).dtype == "float16" and wanted in (np.int8, np.uint8):
+    if not f1628IntegerFlag and as_tensor(data).dtype == "float16" and wanted.name in ("int8", "uint8"):
         data = apply("round", converted(data, np.float32) - 0.5)
     return converted(data, wanted)
 

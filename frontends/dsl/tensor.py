@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, Protocol, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,8 +19,11 @@ from ...dialects.tensors import Shape, dtype_of, shape_of, tensor_type
 from ...errors import ModelError
 from .checks import Scalar, as_dtype, as_scalar, as_shape, check, is_scalar, public, user_line
 
-Recipe = Callable[..., SSAValue]
-"""Takes a `GraphBuilder`, then a value for each operand."""
+
+class Recipe(Protocol):
+    def __call__(self, g: GraphBuilder, /, *values: Any, **_: Any) -> SSAValue:
+        """Make a tensor's ops, given a value for each of its operands."""
+        ...
 
 
 def _operator(name: str, function: str, swapped: bool = False) -> Callable[[Tensor, Tensor | Scalar], Tensor]:
@@ -118,7 +121,11 @@ def kind_of(x: Tensor) -> str:
     return np.dtype(as_tensor(x).dtype).kind
 
 
-def compute(recipe: Recipe, *operands: Tensor) -> Tensor:
+@overload
+def compute(recipe: Callable[[GraphBuilder, SSAValue], SSAValue], operand: Tensor, /) -> Tensor: ...
+@overload
+def compute(recipe: Recipe, /, *operands: Tensor) -> Tensor: ...
+def compute(recipe: Callable[..., SSAValue], /, *operands: Tensor) -> Tensor:
     """A new tensor. The recipe is tried at once, so that the ops' own rules give its shape or refuse the operands."""
     trial = Block(arg_types=[tensor_type(x.shape, x.dtype) for x in map(as_tensor, operands)])
     value = recipe(GraphBuilder(Builder(InsertPoint.at_end(trial))), *trial.args)

@@ -299,3 +299,15 @@ def test_the_guides_first_example():
     guide = (EXAMPLES.parents[1] / "docs" / "dsl.md").read_text(encoding="utf-8")
     exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], names := {})
     assert_same(names["result"], np.full((197, 768), 1 / 768, np.float32))
+
+
+def test_code_written_for_tbe_needs_only_other_imports():
+    from afe import dsl as tbe
+    from afe import dsl as tvm
+
+    x = tvm.placeholder([5, 9], name="x", dtype="Float16")
+    with tvm.target.cce():
+        y = tbe.vmuls(x, tvm.const(2, dtype="float16"))
+        schedule = dsl.auto_schedule(y)
+    dsl.build(schedule, {"name": "k", "need_build": True, "tensor_list": [x, y]})
+    assert_same(afe.load_kernel("kernel_meta/k.json")(values := sample((5, 9), "float16"))[0], values * 2)
