@@ -11,8 +11,8 @@ from itertools import accumulate, groupby
 from math import prod
 from operator import mul
 
-from .cpu_problem import Problem
-from .cpu_registers import PORTS, RegisterTile, compute_cycles, register_tiles
+from .cpu_problem import Access, Problem
+from .cpu_registers import RegisterTile, compute_cycles, register_tiles
 from .factors import limit_factors, orderings, prime_factors
 from .schedule import Axis, Loop, Mapping, Tag, cut
 
@@ -20,11 +20,13 @@ LPF_LIMIT = 4
 """For the parallel loops. More factors cost search time, and gained nothing measurable."""
 USABLE = 0.7
 """Of a cache, which is neither fully associative nor the kernel's alone."""
-CYCLES_PER_BYTE = {"l1": 0.004, "l2": 0.1}
-"""The stall for filling each cache, beyond what overlaps with arithmetic."""
+BYTES_PER_CYCLE = {"l1": 24, "l2": 4}
+"""How fast each cache fills."""
+EXPOSED = {"l1": 0.08, "l2": 0.3}
+"""The share of that time which arithmetic does not hide, even when there is enough of it."""
 CYCLES_PER_RUN = (4, 24)
 """For each stretch of memory that the first cache takes in: if the whole tensor fits the second cache, and if not."""
-COPY_COST = 0.01
+COPY_COST = 0.02
 """Each copy of the code costs compile time, and a place in the instruction cache."""
 BLOCK_CYCLES = 3000
 """A smaller block would not repay handing it to another thread."""
@@ -126,18 +128,19 @@ class _Search:
             tiles.append(tiles[-1] | {loop.axis: min(loop.tile, tiles[-1][loop.axis])})
         touched = [self.footprints(tile) for tile in tiles]
 
-        cycles = self.compute + self._partial_sums(loops, trips)
+        loops = self._with_prefetch(loops)
+        cycles = self.compute + self._partial_sums(loops, trips, tiles) + self._waits_for_weights(loops)
         for cache, capacity in (("l1", problem.cpu.l1_bytes), ("l2", problem.cpu.l2_bytes)):
             # Data is reused across a loop if one iteration's fits, so the boundary loop itself may overflow.
             fits = next((depth for depth, sizes in enumerate(touched) if sum(sizes) <= capacity * USABLE), len(loops))
             boundary = max(0, fits - 1)
-            cycles += sum(touched[boundary]) * prod(trips[:boundary]) * CYCLES_PER_BYTE[cache]
+            filling = sum(touched[boundary]) * prod(trips[:boundary]) / BYTES_PER_CYCLE[cache]
+            cycles += max(0, filling - self.compute) + filling * EXPOSED[cache]
             if cache == "l1":
                 cycles += self.restarts(tiles[fits]) * prod(trips[:fits])
             if fits < len(loops):
                 loops[fits] = replace(loops[fits], holds=(*loops[fits].holds, ("all", cache)))
         cycles *= 1 + COPY_COST * prod(self._copies(axis, loops) for axis in self.tile.axes)
-        loops = self._with_prefetch(loops)
         if self.is_threaded:
             loops = self._with_threads(loops, trips, cycles)
             cycles = self._shared(loops, touched, cycles)
@@ -150,13 +153,22 @@ class _Search:
             extents = [size for extent in extents for _, size in cut(extent, tile)]
         return len(extents)
 
-    def _partial_sums(self, loops: Sequence[Loop], trips: Sequence[int]) -> float:
+    def _partial_sums(self, loops: Sequence[Loop], trips: Sequence[int], tiles: Sequence[dict[Axis, int]]) -> float:
         """Each further visit to a register tile loads and stores its sums."""
         is_reduced = [self.problem.is_reduced(loop.axis) for loop in loops]
         last = max((depth for depth, reduced in enumerate(is_reduced) if not reduced), default=0)
         visits = prod(count for count, reduced in zip(trips[:last], is_reduced, strict=False) if reduced)
+        if visits == 1:
+            return 0
+        kept = prod(size for axis, size in tiles[is_reduced.index(True)].items() if not self.problem.is_reduced(axis))
         vectors = prod(size for _, size in self.problem.parallel) / self.tile.width
-        return (visits + 1) * vectors * 6 / PORTS if visits > 1 else 0
+        return (visits + 1) * vectors * (1.5 if 4 * kept < self.problem.cpu.l1_bytes else 3)
+
+    def _waits_for_weights(self, loops: Sequence[Loop]) -> float:
+        """Weights are read once a run, from far away; the first rows to need them wait, unless they were prefetched."""
+        if self._weights is None or any(loop.prefetches for loop in loops):
+            return 0
+        return self._weights.bytes({}) / BYTES_PER_CYCLE["l2"]
 
     def _with_threads(self, loops: list[Loop], trips: list[int], cycles: float) -> list[Loop]:
         """Tag the outer loops that make worthwhile blocks. If those are few, cut the next loop to make more."""
@@ -180,21 +192,24 @@ class _Search:
         largest = prod(loop.tile for loop in threaded.loops) / prod(threaded.spans(self.problem.sizes))
         if blocks > 1:
             read_twice = sum(whole for whole, part in zip(touched[0], touched[1], strict=True) if whole == part)
-            cycles += read_twice * CYCLES_PER_BYTE["l2"] / THREADS
+            cycles += read_twice / BYTES_PER_CYCLE["l2"] * EXPOSED["l2"] / THREADS
         longest_share = min(1, -(-blocks // THREADS) * (largest if blocks < ENOUGH_BLOCKS else 1 / blocks))
         return cycles * (1 + THREADS * longest_share) / 2 * (1 + 0.1 / blocks)
 
+    @cached_property
+    def _weights(self) -> Access | None:
+        """The packed operand of an outer product, if it is large enough to be worth prefetching."""
+        large = (a for a in self.problem.accesses if a.is_packable and a.bytes({}) > self.problem.cpu.l2_bytes / 8)
+        return None if self.tile.slides else next(large, None)
+
     def _with_prefetch(self, loops: list[Loop]) -> list[Loop]:
-        """Weights that rows share arrive in bursts, unless the next ones are fetched while these are in use."""
-        weights = next((access for access in self.problem.accesses[:-1] if access.is_packable), None)
-        sharing = [depth for depth, loop in enumerate(loops) if weights and not weights.uses(loop.axis)]
-        if weights is None or self.tile.slides or not sharing:
+        """On the innermost loop whose every iteration takes one stretch of the weights through several tiles of rows."""
+        if (weights := self._weights) is None:
             return loops
-        outer = [depth for depth in range(sharing[-1]) if weights.uses(loops[depth].axis)]
-        inner = [loop.axis for loop in loops[outer[-1] + 1 :]] if outer else []
-        is_large = weights.bytes({}) > self.problem.cpu.l2_bytes / 8
-        if outer and is_large and self.tile.lane not in inner:
-            loops[outer[-1]] = replace(loops[outer[-1]], prefetches=True)
+        sharing = max((depth for depth, loop in enumerate(loops) if not weights.uses(loop.axis)), default=0)
+        depth = max((depth for depth in range(sharing) if weights.uses(loops[depth].axis)), default=None)
+        if depth is not None and all(loop.axis != self.tile.lane for loop in loops[depth + 1 :]):
+            loops[depth] = replace(loops[depth], prefetches=True)
         return loops
 
 
