@@ -3,18 +3,23 @@
 A package holds no path, so that it is the same wherever it is compiled. The cache remembers the path instead.
 """
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..codegen.cache import read_entry, write_entry
 from ..errors import ModelError
 from ..runtime.manifest import Manifest
 from .quantization import Int8Options
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 QUANTIZE_OPTIONS = {*Int8Options.__dataclass_fields__, "shapes", "dims", "batch_size", "outputs"}
 """Those keywords of `afe.compile` that `afe.quantize` takes too."""
@@ -35,13 +40,15 @@ def _stamp(path: Path) -> list[int]:
     return [path.stat().st_size, path.stat().st_mtime_ns]
 
 
-def _absolute(path: os.PathLike[str]) -> str:
+def _absolute(path: str | os.PathLike[str]) -> str:
     return str(Path(path).absolute())
 
 
-def remember_origin(manifest: Manifest, source: object, options: Mapping[str, Any]) -> None:
+def remember_origin(
+    manifest: Manifest, source: str | os.PathLike[str] | ModelProto, options: Mapping[str, Any]
+) -> None:
     """A model or calibration data that is only in memory is not remembered."""
-    if isinstance(source, str | os.PathLike) and not _absolute(source).lower().endswith(".mlir"):
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() != ".mlir":
         with suppress(TypeError, OSError):
             record = {"path": _absolute(source), "stamp": _stamp(Path(source)), "options": options}
             write_entry(_key(manifest), json.dumps(record, default=_absolute).encode())

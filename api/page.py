@@ -63,10 +63,7 @@ class _Roofline:
 
 def _roofline(report: Report, roof: Roof) -> _Roofline | None:
     layers = {n: layer for n, layer in enumerate(report.layers, 1) if layer.backend == roof.backend}
-    # An accelerator is simulated, so its time on this machine says nothing about it.
-    is_measured = (
-        roof.backend == Backend.APU.value and bool(report.clock_hz) and any(x.seconds for x in layers.values())
-    )
+    is_measured = bool(report.clock_hz) and any(layer.seconds for layer in layers.values())
 
     def cycles(layer: Layer) -> float:
         return (layer.seconds or 0) * (report.clock_hz or 0) if is_measured else layer.estimated_cycles or 0

@@ -1,6 +1,6 @@
 """Right answers from a runtime that shares no code with afe, and how far a result may lie from them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -65,6 +65,16 @@ def compare(name: str, actual: NDArray[Any], expected: NDArray[Any], allowed: fl
     return Comparison(name, float(errors.max()), allowed, detail)
 
 
+def by_samples(run: Callable[[Arrays], Arrays], leading: Mapping[str, int], feeds: Arrays) -> Arrays:
+    """Where `leading` says that an input takes one sample and the feed has several, run each, and stack the results."""
+    batched = {name for name, array in feeds.items() if leading.get(name) == 1 and len(array) > 1}
+    if not batched:
+        return run(feeds)
+    count = len(feeds[min(batched)])
+    results = [run(feeds | {name: feeds[name][n : n + 1] for name in batched}) for n in range(count)]
+    return {name: np.concatenate([np.atleast_1d(result[name]) for result in results]) for name in results[0]}
+
+
 class Reference:
     """ONNX Runtime without its optimisations if it is installed and takes the model, else `onnx.reference`."""
 
@@ -91,6 +101,11 @@ class Reference:
         return Expectation(arrays, allowed)
 
     def _run(self, names: Sequence[str], feeds: Arrays, optimise: bool = False) -> Arrays:
+        shapes = {value.name: value.type.tensor_type.shape.dim for value in self.model.graph.input}
+        leading = {name: dims[0].dim_value for name, dims in shapes.items() if dims}
+        return by_samples(lambda sample: self._run_sample(names, sample, optimise), leading, feeds)
+
+    def _run_sample(self, names: Sequence[str], feeds: Arrays, optimise: bool) -> Arrays:
         try:
             results = self._evaluate(list(dict.fromkeys(names)), feeds, optimise)
         except Exception as error:  # neither runtime has a base for its errors

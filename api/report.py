@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from math import prod
 from pathlib import Path
 
@@ -31,9 +32,13 @@ from ..passes.rewriting import stages
 from ..runtime.feeds import Feeds
 from ..runtime.manifest import Manifest
 from ..runtime.model import Model
+from ..targets.accelerator import Accelerator
+from ..targets.backend import Backend
 from ..targets.cpu import Cpu
+from ..targets.rules import Reason
 from .compiler import run_passes
 from .damage import Damage
+from .estimates import LayerEstimate, layer_estimates
 from .origin import QUANTIZE_OPTIONS, find_origin
 from .quantize import quantize
 
@@ -48,10 +53,12 @@ class Layer:
     ops: list[str] = field(default_factory=list[str])
     kernels: list[str] = field(default_factory=list[str])
     nests: list[str] = field(default_factory=list[str])
+    reasons: list[str] = field(default_factory=list[str])
+    """Why it is off the MLA, or on the interpreter."""
     operations: int = 0
     """Scalar arithmetic, in which a multiply-add counts as two."""
     bytes: int = 0
-    """Of its operands and results, each counted once."""
+    """Of its operands and results, each counted once. On the MLA, those that pass in and out of the top memory."""
     seconds: float | None = None
     estimated_cycles: float | None = None
     estimated_energy_pj: float | None = None
@@ -93,10 +100,15 @@ class Report:
 def make_report(model: Model, feeds: Feeds | None, source: Path | None = None) -> Report:
     """Times are measured on `feeds`, if there are any. `source` is the ONNX model, if the cache does not know it."""
     module, notes = parse_module(model.package.ir, "the package's IR", model.package.constant), list[str]()
-    layers = _Layers(model.manifest)
+    target, layers = target_of(module), _Layers(model.manifest)
     for stage in stages(module):
-        layers.describe(stage, target_of(module).cpu)
-    if feeds is not None:
+        layers.describe(stage, target.cpu)
+    for estimate in layer_estimates(model.package):
+        layers.add_estimate(estimate)
+    for reason in model.manifest.reasons:
+        layers.add_reason(reason)
+    # An accelerator is simulated, so the time on this machine says nothing about it.
+    if feeds is not None and target.accelerator is None:
         for timing in model.profile(feeds):
             layer = layers.find(timing.stage, timing.nodes)
             layer.seconds = (layer.seconds or 0) + timing.seconds
@@ -111,7 +123,7 @@ def make_report(model: Model, feeds: Feeds | None, source: Path | None = None) -
         for value in stage.inputs
         if isinstance(value.owner, StageOp)
     }
-    roofs = [_cpu_roof(target_of(module).cpu)]
+    roofs = [*([_mla_roof(target.accelerator)] if target.accelerator else []), _cpu_roof(target.cpu)]
     memory = _memory(module, model.manifest)
     return Report(model.manifest, layers.in_order(), sorted(edges), roofs, _nominal_clock(), memory, damage, notes)
 
@@ -124,14 +136,17 @@ class _Layers:
         self._layers: dict[tuple[int, str | None], list[Layer]] = defaultdict(list)
         self._all: list[Layer] = []
         # A launch that only prepares a border names fewer nodes than its layer, so the larger groups come first.
-        for call in sorted(manifest.calls, key=lambda call: -len(call.nodes)):
+        # An MLA stage is one launch, and its layers come from the estimates.
+        calls = [call for call in manifest.calls if self._backends[call.stage] != Backend.MLA.value]
+        for call in sorted(calls, key=lambda call: -len(call.nodes)):
             self.find(call.stage, call.nodes)
         self._places: dict[int, int] = {}
-        for place, call in enumerate(manifest.calls):
+        self._clock = count()
+        for call in calls:
             (layer := self.find(call.stage, call.nodes)).kernels.append(call.kernel)
-            self._places[id(layer)] = place
+            self._places[id(layer)] = next(self._clock)
         for stage in manifest.stages:
-            if not any(call.stage == stage.stage for call in manifest.calls):
+            if stage.backend == Backend.CPU.value:
                 self.find(stage.stage, stage.nodes)
 
     def find(self, stage: int, nodes: Sequence[str]) -> Layer:
@@ -148,21 +163,47 @@ class _Layers:
         return sorted(self._all, key=lambda layer: (layer.stage, self._places.get(id(layer), 0)))
 
     def describe(self, stage: StageOp, cpu: Cpu) -> None:
-        if not isinstance(stage, CompiledStageOp):
-            for op in _leaves(stage):
-                self.find(stage.stage, node_names(op)).ops.append(op.name.partition(".")[2])
+        if isinstance(stage, CompiledStageOp):
+            for kernel in stage.walk():
+                if isinstance(kernel, KernelOp) and not isinstance(kernel.parent_op(), KernelOp):
+                    _add_kernel(self.find(stage.stage, node_names(kernel)), kernel, cpu)
             return
-        for kernel in stage.walk():
-            if isinstance(kernel, KernelOp) and not isinstance(kernel.parent_op(), KernelOp):
-                _add_kernel(self.find(stage.stage, node_names(kernel)), kernel, cpu)
+        for op in stage.graph.block.ops:
+            if op.regions or (stage.backend is Backend.CPU and node_names(op)):
+                self.find(stage.stage, node_names(op)).ops += _op_names(op)
+
+    def add_estimate(self, estimate: LayerEstimate) -> None:
+        if estimate.kind == "stage":  # its layers share it as they share the CPU model's cycles
+            layers = [layer for layer in self._all if layer.stage == estimate.stage]
+            weights = [layer.estimated_cycles or 1 for layer in layers]
+            for layer, share in zip(layers, (weight / sum(weights) for weight in weights), strict=True):
+                layer.estimated_cycles, layer.estimated_energy_pj = estimate.cycles * share, estimate.energy_pj * share
+            return
+        layer = self.find(estimate.stage, estimate.nodes)
+        self._places[id(layer)] = next(self._clock)
+        layer.operations += 2 * estimate.macs
+        layer.bytes += estimate.top_bytes
+        layer.estimated_cycles = (layer.estimated_cycles or 0) + estimate.cycles
+        layer.estimated_energy_pj = (layer.estimated_energy_pj or 0) + estimate.energy_pj
+        if estimate.loops:
+            layer.nests.append(_format_loops(re.split(r", (?![^(]*\))", estimate.loops[1:-1])))
+
+    def add_reason(self, reason: Reason) -> None:
+        stages = [stage for stage, backend in self._backends.items() if backend == reason.backend]
+        for layer in (
+            layer for stage in stages for node in reason.nodes for layer in self._layers.get((stage, node), ())
+        ):
+            if reason.text not in layer.reasons:
+                layer.reasons.append(reason.text)
 
 
-def _leaves(parent: Operation) -> list[Operation]:
-    return [op for op in parent.walk() if not op.regions and not isinstance(op, ConstantOp | YieldOp)]
+def _op_names(parent: Operation) -> list[str]:
+    leaves = (op for op in parent.walk() if not op.regions and not isinstance(op, ConstantOp | YieldOp))
+    return [op.name.partition(".")[2] for op in leaves]
 
 
 def _add_kernel(layer: Layer, kernel: KernelOp, cpu: Cpu) -> None:
-    layer.ops += [op.name.partition(".")[2] for op in _leaves(kernel)]
+    layer.ops += _op_names(kernel)
     layer.bytes += sum(size_of(value) * dtype_of(value).itemsize for value in (*kernel.inputs, kernel.result))
     for part in kernel.walk():
         if isinstance(part, KernelOp) and part.mapping is not None:
@@ -183,16 +224,25 @@ def _arithmetic(formula: Formula) -> int:
 
 def _format_nest(mapping: Mapping, sizes: dict[str, int]) -> str:
     lines: list[str] = []
-    for depth, (loop, span) in enumerate(zip(mapping.loops, mapping.spans(sizes), strict=True)):
+    for loop, span in zip(mapping.loops, mapping.spans(sizes), strict=True):
         settings = MappingAttr(Mapping((loop,))).format_bare()[1:-1].removeprefix(loop.name)
-        lines.append(f"{'  ' * depth}for {loop.name} in {span}{settings}")
-    return "\n".join(lines) or "one element"
+        lines.append(f"{loop.name} in {span}{settings}")
+    return _format_loops(lines)
+
+
+def _format_loops(loops: Sequence[str]) -> str:
+    return "\n".join(f"{'  ' * depth}for {loop}" for depth, loop in enumerate(loops)) or "one element"
+
+
+def _mla_roof(accelerator: Accelerator) -> Roof:
+    bits = sum(port.bandwidth_max for port in accelerator.memories[-1].ports)
+    return Roof(Backend.MLA.value, {"int8": 2 * accelerator.units}, bits / 8)
 
 
 def _cpu_roof(cpu: Cpu) -> Roof:
     floats = PORTS * cpu.isa.vector_bytes / 4 * (1 + cpu.isa.fused_multiply_add)
     gain = {None: 1, "vpmaddubsw": 4 / 3}.get(cpu.isa.dot, 4)
-    return Roof("arm", {"float32": floats, "int8": floats * gain}, 1 / CYCLES_PER_BYTE["l2"])
+    return Roof(Backend.APU.value, {"float32": floats, "int8": floats * gain}, 1 / CYCLES_PER_BYTE["l2"])
 
 
 def _nominal_clock() -> float | None:

@@ -3,23 +3,27 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import onnx
+from onnx import load_external_data_for_model
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from ..dialects.module import input_names, output_names
+from ..dialects.module import input_names, main_function, output_names
+from ..dialects.tensors import shape_of
 from ..errors import AfeError, ModelError
+from ..frontends.onnx.loading import load_model
 from ..frontends.onnx.structure import given_names, needed_nodes, node_name, reads
 from ..runtime.interpreter import interpret
 from ..runtime.manifest import Tensor
 from ..runtime.model import Model
 from .arrays import Arrays, random_feeds
 from .compile import Progress, compile
+from .dump import compile_part
 from .origin import QUANTIZE_OPTIONS
 from .quantize import quantize
-from .reference import Comparison, Expectation, Reference
+from .reference import Comparison, Expectation, Reference, by_samples
 
 BUILD = "build"
 """What follows the passes: printing the C, compiling it and running it."""
@@ -58,14 +62,17 @@ def verify(
     """The `options` are those of `afe.compile`."""
     if os.fspath(path).lower().endswith(".mlir"):
         raise ModelError(f"{path} is IR, which no other runtime reads. Give the ONNX model")
+    if options.get("frame"):
+        raise ModelError("the ONNX model has no preprocessing to compare with. Verify it without --frame")
     model = compile(path, progress=progress, **options)
     notices = list(model.manifest.notices)
     if options.get("calibration") is None:
-        proto = onnx.load(path, format="protobuf")
+        proto = load_model(Path(path))
+        load_external_data_for_model(proto, str(Path(path).parent))
     else:
         # The reference runs the same integers, so that the loss from quantizing is not taken for a fault.
         proto = quantize(path, **{name: options[name] for name in options if name in QUANTIZE_OPTIONS}).to_onnx()
-        options = {name: options[name] for name in options if name not in QUANTIZE_OPTIONS}
+        options = {name: options[name] for name in options if name not in QUANTIZE_OPTIONS - {"batch_size"}}
         notices.append("the reference runs the quantized model; `afe quantize` shows what quantizing loses")
     if not model.runs_here:
         notices.append(f"this processor cannot run {model.manifest.instruction_set}, so only the IR is checked")
@@ -126,8 +133,7 @@ class _Search:
         return Culprit(node_name(node), node.op_type, fault, self._passes(expectation))
 
     def _compile(self, expectation: Expectation, **hooks: Any) -> Model:
-        options: dict[str, Any] = {**self.options, "outputs": list(expectation.arrays), "max_memory": None, **hooks}
-        return compile(self.reference.model, **options)
+        return compile_part(self.reference.model, list(expectation.arrays), **self.options, **hooks)
 
     def _faults(self, expectation: Expectation) -> list[Comparison]:
         return expectation.faults(_run(self._compile(expectation), self.feeds)) if expectation.arrays else []
@@ -161,5 +167,9 @@ class _Search:
             if next(budget, None) is None:
                 raise _TooLong
 
-        results = interpret(module, [self.feeds[name] for name in input_names(module)], count)
-        return dict(zip(output_names(module), results, strict=True))
+        def run(feeds: Arrays) -> Arrays:
+            results = interpret(module, [feeds[name] for name in names], count)
+            return dict(zip(output_names(module), results, strict=True))
+
+        names, shapes = input_names(module), map(shape_of, main_function(module).args)
+        return by_samples(run, {name: shape[0] for name, shape in zip(names, shapes, strict=True) if shape}, self.feeds)

@@ -32,7 +32,7 @@ class Toolchain:
         """An object file. `name` is what messages and debuggers call the source."""
         options = ["-O0", "-g"] if debug else []
         # A source without includes of ours keeps its cache entry when they change.
-        included = headers if headers and '#include "' in source else {}
+        included: Mapping[str, str] = headers if headers and '#include "' in source else {}
         files = {path: text.encode() for path, text in {name: source, **included}.items()}
         return self._run([*options, "-pipe", "-c", "-x", "c", name], files, f"compile {name}")
 

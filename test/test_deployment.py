@@ -62,6 +62,14 @@ def test_float_models_pass_their_self_tests(tmp_path, name, target):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("cc", ["gcc", "clang"])
+def test_a_model_for_an_accelerator_passes_its_self_test(tmp_path, cc):
+    folder = emit(model_path("tiny-kws-qdq"), tmp_path, "mlsoc")
+    assert (folder / "src" / "afe_mla.c").exists()
+    assert "the same bits" in make_check(folder, f"CC={program_path(cc)}")
+
+
+@pytest.mark.slow
 def test_an_int8_model_gives_the_same_bits_here_and_on_arm(tmp_path):
     golden = []
     for target, options in (("host", ()), ("cortex-a65", on_arm())):

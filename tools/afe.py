@@ -6,7 +6,6 @@ Each module of `commands` is a subcommand. Its docstring is the help, `configure
 
 import argparse
 import importlib
-import io
 import os
 import pkgutil
 import sys
@@ -32,8 +31,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")  # names need not fit the locale
     args = make_parser().parse_args(argv)
     try:
         load_operators(args)

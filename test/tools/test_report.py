@@ -93,6 +93,19 @@ def test_int8_error_is_shown(capsys, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_accelerator_has_estimates_and_reasons(capsys, tmp_path):
+    np.save(tmp_path / "samples.npy", np.random.default_rng(0).standard_normal((8, 3, 32, 32), np.float32))
+    options = ("--calibrate", tmp_path / "samples.npy", "--target", "mlsoc", "--place", "/logits=apu")
+    report = report_of(capsys, classifier(), tmp_path, *options)
+    body = layer_with(report, "/body")
+    assert (body["backend"], body["operations"], body["seconds"]) == ("mla", 2 * 16 * 16 * 16 * 16 * 9, None)
+    assert min(body["estimated_cycles"], body["estimated_energy_pj"]) > 0
+    assert "spatial" in body["nests"][0]
+    assert layer_with(report, "/logits")["reasons"]
+    assert "Roofline of the MLA" in (tmp_path / "package" / "report.html").read_text("utf-8")
+
+
+@pytest.mark.slow
 def test_a_thousand_nodes_with_hostile_names_in_a_browser(capsys, tmp_path):
     program_path("chromium")
     steps = [f"m{n} = MatMul (t{n}, w)  t{n + 1} = Tanh (m{n})" for n in range(500)]

@@ -116,3 +116,11 @@ def test_integers_must_be_equal():
 @pytest.mark.parametrize("name", ["tiny-resnet8", "tiny-kws-qdq", "mobilenetv2-qdq"])
 def test_real_models_pass(capsys, name):
     assert verdict_of(capsys, model_path(name))["passed"]
+
+
+def test_a_batch_that_the_file_lacks_is_compared_sample_by_sample(capsys, monkeypatch):
+    onnx.save(network(CHAIN.replace("[2,", "[1,"), w=(8, 4)), "single.onnx")
+    assert verdict_of(capsys, "single.onnx", "--batch-size", "3")["passed"]
+    plant_wrong_rewrite(monkeypatch, "partition", "/sum")
+    culprit = verdict_of(capsys, "single.onnx", "--batch-size", "3")["culprit"]
+    assert (culprit["node"], culprit["passes"]) == ("/sum", ["partition"])
