@@ -7,13 +7,13 @@ from afe.targets.cpu import INSTRUCTION_SETS
 from afe.targets.host import missing_features
 
 from .random_graphs import Case, random_case
-from .random_moves import MOVES
+from .random_moves import STYLES
 
 TARGETS = ("host", "portable") if missing_features(INSTRUCTION_SETS["avx2"]) else ("host", "avx2", "portable")
 
 
 def case_of(seed):
-    return random_case(seed, MOVES)
+    return random_case(seed, *STYLES[seed % len(STYLES)])
 
 
 def compare(case, results, engine):

@@ -16,7 +16,7 @@ FLOATS = [np.float32] * 8 + [np.float64, np.float16]
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.int32, np.uint32, np.int64, np.int64, np.uint64]
 DTYPES = [*FLOATS, *FLOATS, *INTEGERS, np.bool_]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33, 64, 67]
-MOST_ELEMENTS = 40_000
+MOST_ELEMENTS = 400_000
 LARGEST = 1000
 
 
@@ -103,7 +103,7 @@ class Graph:
         return self.rng.integers(low, high + 1, count).tolist()
 
     def shape(self, rank):
-        while prod(shape := [self.choose(SIZES) for _ in range(rank)]) > MOST_ELEMENTS // 4:
+        while prod(shape := [self.choose(SIZES) for _ in range(rank)]) > 10_000:
             pass
         return shape
 
@@ -182,9 +182,13 @@ class Graph:
         return inner.values[-1], case.nodes(), outer
 
 
-def random_case(seed, moves):
+def random_case(seed, moves, first_shape=None):
+    """`first_shape` draws the shape of a float input to start from. Without it, any shape and type will do."""
     graph = Graph(seed)
-    graph.values.append(graph.fresh(graph.shape(graph.choose([1, 2, 3, 3, 4, 4, 4, 5])), graph.choose(DTYPES), 0))
+    if first_shape is None:
+        graph.values.append(graph.fresh(graph.shape(graph.choose([1, 2, 3, 3, 4, 4, 4, 5])), graph.choose(DTYPES), 0))
+    else:
+        graph.values.append(graph.fresh(first_shape(graph), np.float32, 0))
     # Leaving many moves out of each graph brings the rare combinations of the others about.
     allowed = [move for move in moves if graph.chance(0.5)] or moves
     graph.grow(allowed, graph.ints(4, 14))

@@ -12,7 +12,11 @@ MOVES = []
 
 
 def move(weight):
-    return lambda function: MOVES.extend([function] * weight)
+    def register(function):
+        MOVES.extend([function] * weight)
+        return function
+
+    return register
 
 
 def floating(value):
@@ -326,3 +330,63 @@ def loop(g):
     body, captured = subgraph(nodes, inputs, [on, following, row.name]), [v for v in outer if v is not carried]
     g.add("Loop", g.given(g.ints(1, 3)), None, x, outputs=2, captured=[*captured, order], body=body)
     g.values[-1].slack = 4 * row.slack
+
+
+def layer(g, x, filters, size, stride=1, group=1):
+    weights = g.fresh((filters, x.shape[1] // group, size, size), x.dtype, 1)
+    weights.array = weights.array / 2 ** (weights.array[0].size.bit_length() // 2 + 1)
+    options = {"pads": [size // 2] * 4, "strides": [stride] * 2, "group": group}
+    y = g.add("Conv", x, weights, g.fresh([filters], x.dtype, 1), rounds=True, **options)
+    return g.add(g.choose(["Relu", "Relu", "HardSwish", "Identity"]), y)
+
+
+def convolutional_block(g):
+    """As networks have them, and large enough for the compiler to tile them, fuse them and transform them."""
+    x = g.pick(lambda value: value.rank == 4 and value.dtype == np.float32)
+    width, stride = g.choose([8, 16, 24, 32, 40, 64, 72, 96, 128]), g.choose([1, 1, 1, 2])
+    filters = g.choose([x.shape[1], width])
+    if g.chance(0.5):
+        y = layer(g, layer(g, x, width, 3, stride), filters, 3)
+    else:
+        y = layer(g, layer(g, layer(g, x, width, 1), width, g.choose([3, 5]), stride, width), filters, 1)
+    if y.shape == x.shape:
+        g.add("Add", y, x, rounds=True)
+
+
+def transformer_block(g):
+    x = g.pick(lambda value: value.rank == 3 and value.dtype == np.float32)
+    batch, tokens, width = x.shape
+    heads = g.choose([n for n in (1, 2, 3, 4) if width % n == 0])
+
+    def dense(x, features):
+        weights = g.fresh((x.shape[-1], features), x.dtype, 1)
+        weights.array = weights.array / 2 ** (x.shape[-1].bit_length() // 2 + 1)
+        return g.add("Add", g.add("MatMul", x, weights, rounds=True), g.fresh([features], x.dtype, 1))
+
+    def split(perm):
+        return g.add("Transpose", g.add("Reshape", dense(x, width), g.given([batch, tokens, heads, -1])), perm=perm)
+
+    if g.chance(0.5):
+        y = dense(g.add("Gelu", dense(x, g.choose([48, 100, 256])), rounds=True), width)
+    else:
+        scores = g.add("MatMul", split([0, 2, 1, 3]), split([0, 2, 3, 1]), rounds=True)
+        weights = g.add("Softmax", g.add("Mul", scores, g.given(np.float32(1 / 8)), gain=1 / 8), rounds=True)
+        y = g.add("Transpose", g.add("MatMul", weights, split([0, 2, 1, 3]), rounds=True), perm=[0, 2, 1, 3])
+        y = g.add("Reshape", y, g.given(x.shape))
+    g.add("LayerNormalization", g.add("Add", y, x), *(g.fresh([width], x.dtype, 1) for _ in range(2)), rounds=True)
+
+
+def image_shape(g):
+    return g.choose([1, 1, 2]), g.choose([3, 16, 24, 32, 64]), *g.ints(5, 50, 2)
+
+
+def sequence_shape(g):
+    return g.choose([1, 1, 2]), g.choose([1, 7, 49, 64, 130]), g.choose([24, 36, 64, 96])
+
+
+STYLES = [
+    *[(MOVES, None)] * 3,
+    ([*[convolutional_block] * 6, pool, concat, resize, arithmetic, slice_, convolve], image_shape),
+    ([*[transformer_block] * 6, transpose, arithmetic, slice_, reduce], sequence_shape),
+]
+"""The moves of a graph, and its first shape."""
