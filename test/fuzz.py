@@ -101,7 +101,7 @@ def main():
             if failure(case, target):
                 failures += 1
                 report(seed, case, target, options.out)
-            if (seed + 1) % 50 == 0:
+            if (seed + 1) % 10 == 0:
                 print(f"up to seed {seed}: {failures} failed", flush=True)
     print(f"{len(seeds) - failures} of {len(seeds)} graphs agree")
     return 1 if failures else 0
