@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from onnx import GraphProto, NodeProto
 from xdsl.builder import Builder
+from xdsl.dialects.builtin import LocationAttr, NameLoc
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
 from ...dialects.graph import GraphBuilder, Primitive, constant_value
 from ...dialects.interfaces import free_values
-from ...dialects.locations import node_location
+from ...dialects.locations import escape, node_location
 from ...dialects.tensors import Array, shape_of
 from ...errors import ModelError
 from .limits import check_shape
@@ -71,11 +72,18 @@ def sources(value: SSAValue) -> list[SSAValue]:
     return list(order)
 
 
+def _location(scope: Scope, node: NodeProto, name: str) -> LocationAttr:
+    """The node's name, and within it that of its result, by which users choose layouts at an accelerator's edge."""
+    if len(node.output) != 1 or scope.caller is not None:
+        return node_location(name)
+    return NameLoc(escape(name), node_location(str(node.output[0])))
+
+
 class Context(GraphBuilder):
     """Builds the ops of one node."""
 
     def __init__(self, scope: Scope, node: NodeProto, name: str, opset: int):
-        super().__init__(Builder(InsertPoint.at_end(scope.block)), node_location(name))
+        super().__init__(Builder(InsertPoint.at_end(scope.block)), _location(scope, node, name))
         self.scope = scope
         self.block = scope.block
         self.node = node

@@ -56,7 +56,7 @@ def arange(g: Context, start: SSAValue, limit: SSAValue, delta: SSAValue, *, sta
     dtype = dtype_of(start)
     count = max(ceil((end - first) / step) if dtype.kind == "f" else -((first - end) // step), 0)
     check_shape([count], "its result")
-    return g.constant(np.add(first, np.multiply(np.arange(count), step)), dtype)
+    return g.constant(first + np.arange(int(count)) * step, dtype)
 
 
 @operator("EyeLike")
