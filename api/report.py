@@ -20,7 +20,7 @@ from ..dialects.module import functions, target_of
 from ..dialects.tensors import dtype_of, size_of
 from ..dialects.text import parse_module
 from ..errors import AfeError
-from ..mapping.cpu import CYCLES_PER_BYTE, best_mapping
+from ..mapping.cpu import BYTES_PER_CYCLE, best_mapping
 from ..mapping.cpu_registers import PORTS
 from ..mapping.memory import live_bytes
 from ..mapping.schedule import Mapping
@@ -212,10 +212,8 @@ def _add_kernel(layer: Layer, kernel: KernelOp, cpu: Cpu) -> None:
             each = _arithmetic(space.body) - steps + (steps + 1) * prod(space.reduced.values()) * bool(space.reduction)
             layer.operations += each * prod(space.parallel.values())
             layer.nests.append(_format_nest(mapping, space.sizes))
-    # The cost model prices only the mappings that it finds itself.
-    best = best_mapping(problem_of(kernel, cpu))
-    if kernel.mapping is not None and best.mapping == kernel.mapping.data:
-        layer.estimated_cycles = (layer.estimated_cycles or 0) + best.cycles
+            # For the best mapping of this part alone, as the cost model prices only those that it finds.
+            layer.estimated_cycles = (layer.estimated_cycles or 0) + best_mapping(problem_of(part, cpu)).cycles
 
 
 def _arithmetic(formula: Formula) -> int:
@@ -235,14 +233,14 @@ def _format_loops(loops: Sequence[str]) -> str:
 
 
 def _mla_roof(accelerator: Accelerator) -> Roof:
-    bits = sum(port.bandwidth_max for port in accelerator.memories[-1].ports)
+    bits = max(port.bandwidth_max for port in accelerator.memories[-1].ports)
     return Roof(Backend.MLA.value, {"int8": 2 * accelerator.units}, bits / 8)
 
 
 def _cpu_roof(cpu: Cpu) -> Roof:
     floats = PORTS * cpu.isa.vector_bytes / 4 * (1 + cpu.isa.fused_multiply_add)
     gain = {None: 1, "vpmaddubsw": 4 / 3}.get(cpu.isa.dot, 4)
-    return Roof(Backend.APU.value, {"float32": floats, "int8": floats * gain}, 1 / CYCLES_PER_BYTE["l2"])
+    return Roof(Backend.APU.value, {"float32": floats, "int8": floats * gain}, BYTES_PER_CYCLE["l2"])
 
 
 def _nominal_clock() -> float | None:

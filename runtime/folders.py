@@ -55,7 +55,7 @@ def replacing(destination: Path) -> Generator[Path]:
     ours = check_destination(destination)
     folder = destination.resolve()
     # These two cannot be swapped: a mount point will not move, and a shell would be left in a deleted folder.
-    pinned = os.path.ismount(folder) or Path.cwd().is_relative_to(folder)
+    pinned = os.path.ismount(folder) or _holds_working_directory(folder)
     staging = (folder if pinned else folder.parent) / f".afe-{uuid.uuid4().hex}"
     try:
         staging.mkdir(parents=True)
@@ -71,6 +71,13 @@ def replacing(destination: Path) -> Generator[Path]:
         raise BuildError(f"cannot write {destination}: {error.strerror or error}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _holds_working_directory(folder: Path) -> bool:
+    try:
+        return Path.cwd().is_relative_to(folder)
+    except FileNotFoundError:
+        return False
 
 
 def _keep_other_files(old: Path, new: Path, ours: set[str]) -> None:

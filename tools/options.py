@@ -112,6 +112,7 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
 def add_accelerator_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("accelerator").add_argument
     add("--place", action="append", metavar="PATTERN=BACKEND", help="pin the nodes that match to mla, ev, apu or cpu")
+    add("--mapping", metavar="FILE", help="a mapping file for the MLA's layers, as `afe map` reads")
     add("--require", choices=("mla",), help="fail if anything but conversions of data runs off the MLA")
     add(
         "--tessellate",
@@ -132,6 +133,7 @@ def compile_options(args: argparse.Namespace) -> dict[str, Any]:
         **model_options(args),
         **int8_options(args),
         "strict": args.strict,
+        "mapping": args.mapping,
         "place": args.place,
         "require": args.require,
         "tessellate": args.tessellate,
