@@ -102,8 +102,8 @@ class LayoutAttr(MemRefLayoutAttr, Data[Layout]):
 
 def layout_of(value: SSAValue | Attribute) -> Layout:
     """Of a tensor or a buffer; dense and row-major unless its type says otherwise."""
-    type = value.type if isinstance(value, SSAValue) else value
-    layout = cast(TensorType, type).encoding if isinstance(type, TensorType) else cast(MemRefType, type).layout
+    type = cast(TensorType | MemRefType, value.type if isinstance(value, SSAValue) else value)
+    layout = type.encoding if isinstance(type, TensorType) else type.layout
     if not isinstance(layout, LayoutAttr):
         return Layout.dense(shape_of(type))
     shape, padded = shape_of(type), layout.data.padded_shape

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import IRDLOperation, opt_prop_def, region_def, result_def, traits_def
@@ -154,6 +154,11 @@ class KernelOp(IRDLOperation, Executable, ABC):
             attributes={} if attributes is None else attributes.data,
             regions=[parser.parse_region()],
         )
+
+
+def value_of(read: Read) -> SSAValue:
+    """What a read in a kernel's space reads."""
+    return cast(SSAValue, read.operand)
 
 
 def _is_producer(op: object) -> bool:

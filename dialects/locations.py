@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Iterable, Iterator
+from typing import cast
 from urllib.parse import quote, unquote
 
 from xdsl.dialects.builtin import (
@@ -39,7 +40,7 @@ def line_location(file: str, line: int) -> LocationAttr:
 
 def _leaves(location: Attribute) -> Iterator[NameLoc | FileLineColLoc]:
     if isinstance(location, FusedLoc):
-        for part in location.locations:
+        for part in cast(ArrayAttr[Attribute], location.locations):
             yield from _leaves(part)
     elif isinstance(location, NameLoc | FileLineColLoc):
         yield location

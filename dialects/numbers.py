@@ -87,7 +87,7 @@ class Blob:
     @cached_property
     def digest(self) -> str:
         content = hashlib.sha256(str(self.type).encode())
-        content.update(np.ascontiguousarray(self.array).reshape(-1).view(np.uint8))
+        content.update(np.ascontiguousarray(self.array).reshape(-1).view(np.uint8).data)
         return content.hexdigest()[:32]
 
     @cached_property

@@ -187,7 +187,7 @@ def byte_factors(reduction: Reduce) -> tuple[Read, Read] | None:
             first, second = left.arguments[0], right.arguments[0]
             is_widened = left.function == right.function == "cast" and reduction.dtype == np.int32
             if is_widened and isinstance(first, Read) and isinstance(second, Read):
-                return (first, second) if first.dtype in (np.int8, np.uint8) and second.dtype == np.int8 else None
+                return (first, second) if first.dtype.name in ("int8", "uint8") and second.dtype == np.int8 else None
             return None
         case _:
             return None

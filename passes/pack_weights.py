@@ -9,12 +9,11 @@ from math import prod
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects.attributes import with_layout
 from ..dialects.graph import ConstantOp
-from ..dialects.kernel import CompiledStageOp, KernelOp
+from ..dialects.kernel import CompiledStageOp, KernelOp, value_of
 from ..dialects.module import target_of
 from ..dialects.tensors import shape_of
 from ..mapping.cpu_problem import packed_axes
@@ -55,8 +54,8 @@ def packed_layout(
 
 def _pack(kernel: KernelOp, lanes: int, space: Space, mapping: Mapping) -> None:
     for read in reads(space.reduction.body) if space.reduction else ():
-        value = read.operand
-        if not isinstance(value, SSAValue) or not isinstance(constant := value.owner, ConstantOp):
+        value = value_of(read)
+        if not isinstance(constant := value.owner, ConstantOp):
             continue
         if (names := packed_axes(space, read)) is None:
             continue

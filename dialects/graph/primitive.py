@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from xdsl.dialects.builtin import TensorType
-from xdsl.ir import Attribute, OpResult, SSAValue
+from xdsl.ir import Attribute, OpResult, SSAValue, SSAValues
 from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, result_def, traits_def, var_operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -33,7 +33,7 @@ class Primitive(IRDLOperation, Executable, ABC):
     def __init__(self, inputs: Sequence[SSAValue], asked: Attribute | None = None, **settings: Setting):
         """`asked` is the result type, for ops such as reshape whose operands and settings do not imply it."""
         super().__init__(operands=[inputs], properties=settings, result_types=[asked or inputs[0].type])
-        self.results = (OpResult(self._checked_type(), self, 0),)
+        self._infer_result()
 
     @abstractmethod
     def infer(self) -> TensorType:
@@ -50,12 +50,15 @@ class Primitive(IRDLOperation, Executable, ABC):
     def rebuilt(self, inputs: Sequence[SSAValue], **settings: Setting) -> Self:
         """The same op on other operands, with some settings changed."""
         op = self.create(operands=inputs, properties=self.properties | settings, result_types=self.result_types)
-        op.results = (OpResult(op._checked_type(), op, 0),)
+        op._infer_result()
         return op
 
     @property
     def shape(self) -> Shape:
         return shape_of(self.result)
+
+    def _infer_result(self) -> None:
+        self.results = SSAValues((OpResult(self._checked_type(), self, 0),))
 
     def _checked_type(self) -> TensorType:
         require(all(map(is_static, self.inputs)), f"{self.name} needs operands of static shape")

@@ -12,6 +12,7 @@ from xdsl.irdl import irdl_op_definition, prop_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import SymbolTable
+from xdsl.utils.hints import isa
 
 from ...mapping.layout import border_boxes
 from ..attributes import buffer_bytes, buffer_for, layout_of
@@ -134,7 +135,7 @@ class WriteOp(LowOp):
 
 
 def _require_holds(buffer: SSAValue, tensor: SSAValue) -> None:
-    fits = isinstance(tensor.type, TensorType) and buffer.type == buffer_for(tensor)
+    fits = isa(tensor.type, TensorType) and buffer.type == buffer_for(tensor)
     require(fits, f"{buffer.type} does not hold {tensor.type}")
 
 

@@ -15,6 +15,7 @@ from xdsl.irdl import (
     traits_def,
 )
 from xdsl.traits import NoTerminator
+from xdsl.utils.hints import isa
 
 from ...errors import InputError, ModelError
 from ..attributes import layout_of
@@ -194,7 +195,7 @@ class HalfOp(LowOp):
 
 
 def _require_lane_of(scalar: SSAValue, vector: SSAValue) -> None:
-    fits = isinstance(vector.type, VectorType) and not shape_of(scalar) and dtype_of(scalar) == dtype_of(vector)
+    fits = isa(vector.type, VectorType) and not shape_of(scalar) and dtype_of(scalar) == dtype_of(vector)
     require(fits, f"{scalar.type} is not a lane of {vector.type}")
 
 

@@ -4,6 +4,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from ...dialects.apu import DOT_INSTRUCTIONS
+from ...dialects.kernel import value_of
 from ...dialects.loop import TensorOp, WeightsOp
 from ...dialects.tensors import Array
 from ...errors import MappingError
@@ -23,8 +24,8 @@ def is_pair_safe(weights: SSAValue) -> bool:
 
 
 def dot_instruction(isa: InstructionSet, activations: Read, weights: Read) -> str:
-    if isa.dot is None or DOT_INSTRUCTIONS[isa.dot] != activations.dtype:
+    if isa.dot is None or np.dtype(DOT_INSTRUCTIONS[isa.dot]) != activations.dtype:
         raise MappingError(f"{isa.name} has no dot product for {activations.dtype}: take `dot` out of the mapping")
     if isa.dot != "vpmaddubsw":
         return isa.dot
-    return "vpmaddubsw" if isinstance(weights.operand, SSAValue) and is_pair_safe(weights.operand) else "vpmaddwd"
+    return "vpmaddubsw" if is_pair_safe(value_of(weights)) else "vpmaddwd"
