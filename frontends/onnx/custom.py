@@ -47,10 +47,8 @@ def _plain(name: str, value: Any) -> Any:
     return array.tolist()
 
 
-def sample_of(value: SSAValue | None, open_size: int) -> Array | None:
+def sample_of(value: SSAValue, open_size: int) -> Array:
     """A constant's own array, or else ones."""
-    if value is None:
-        return None
     shape = [open_size if size == OPEN else size for size in shape_of(value)]
     return np.ones(shape, dtype_of(value)) if (array := constant_value(value)) is None else array
 
@@ -68,6 +66,6 @@ def _result_types(
             for shape, dtype in operator.infer(*described, **keywords)
         ]
     with np.errstate(all="ignore"):
-        results = call_operator(operator.function, [sample_of(x, 2) for x in inputs], keywords)
+        results = call_operator(operator.function, [x and sample_of(x, 2) for x in inputs], keywords)
     is_fixed = all(is_static(x) for x in inputs if x is not None)
     return [tensor_type(result.shape if is_fixed else [OPEN] * result.ndim, result.dtype) for result in results]

@@ -24,9 +24,10 @@ from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Block, Operation, SSAValue
 
 from ...dialects.graph import ConstantOp, HostOp, constant_value
+from ...dialects.interfaces import free_values
 from ...dialects.module import make_module
 from ...dialects.operators import DEFERRED
-from ...dialects.tensors import OPEN, Array, dtype_of, shape_of, tensor_type
+from ...dialects.tensors import OPEN, Array, dtype_of, is_static, shape_of, tensor_type
 from ...errors import InputError, ModelError
 from ...runtime.interpreter import interpret
 from .blockers import Blockers
@@ -56,16 +57,23 @@ class Failures(Blockers):
         return "; ".join(f"{name}: {error}" for _, name, error in self.errors)
 
 
-def computed(values: Sequence[SSAValue]) -> list[Array] | None:
-    """The arrays, if they follow from constants alone."""
+def computed(values: Sequence[SSAValue], guess: bool = False) -> list[Array] | None:
+    """The arrays, if they follow from constants alone. To `guess` is to take tensors of open shape for small ones."""
     arrays = [array for value in values if (array := constant_value(value)) is not None]
     if len(arrays) == len(values):
         return arrays
+    order, needed = list(dict.fromkeys(source for value in values for source in sources(value))), set(values)
+    for source in reversed(order):
+        if source in needed and (is_static(source) or not guess):
+            if not isinstance(source.owner, Operation):
+                return None
+            needed.update(free_values([source.owner]))
     block, copies = Block(), dict[SSAValue, SSAValue]()
-    for source in (source for value in values for source in sources(value)):
-        if not isinstance(source.owner, Operation):
-            return None
-        if source not in copies:
+    for source in filter(needed.__contains__, order):
+        if guess and not is_static(source):
+            block.add_op(sample := ConstantOp(sample_of(source, 2)))
+            copies[source] = sample.result
+        elif source not in copies and isinstance(source.owner, Operation):
             block.add_op(source.owner.clone(copies))
     return interpret(make_module(block, [copies[value] for value in values], (), ()), [])
 
@@ -134,7 +142,7 @@ def _result_types(g: Context, inputs: Mapping[str, SSAValue], keywords: Mapping[
         return [tensor_type(shape, dtype_from_onnx(t.elem_type)) for shape, t in zip(shapes, tensors, strict=True)]
     for size in (2, 1):
         try:
-            samples = [sample for x in inputs.values() if (sample := sample_of(x, size)) is not None]
+            samples = [sample_of(x, size) for x in inputs.values()]
             return [tensor_type([OPEN] * result.ndim, result.dtype) for result in run_node(*samples, **keywords)]
         except InputError:
             continue

@@ -15,12 +15,14 @@ from ....dialects.graph import IfOp, LoopOp, YieldOp, constant_value
 from ....dialects.graph.control import FLAG, TRIP, UNLIMITED
 from ....dialects.locations import node_location
 from ....dialects.tensors import OPEN, dtype_of, is_static, shape_of, size_of, tensor_type
+from ....errors import InputError
 from ..context import Context, NotStatic, Value, axis_of, check, rank_of
 from ..deferred import computed, defer, has_constant_inputs
 from ..graphs import Blocked
 from ..limits import check_shape
 from ..loops import Attempt, backwards, repeat, row_of, stacked
 from ..registry import operator
+from ..structure import check_count
 
 UNROLLED_TRIPS = 256
 """A loop whose shapes change from trip to trip is unrolled up to this length, and beyond it left to run time."""
@@ -39,10 +41,10 @@ def _types(values: Sequence[SSAValue]) -> list[Attribute]:
 
 
 def _covering(first: SSAValue, second: SSAValue) -> TensorType:
-    """A type for a value that may be either."""
+    """A type for a value that may be either. If they differ in rank, the nodes that read it expect the first's."""
     check(dtype_of(first) == dtype_of(second), f"one value cannot be both {first.type} and {second.type}")
     if rank_of(first) != rank_of(second):
-        return tensor_type([OPEN] * max(rank_of(first), rank_of(second)), dtype_of(first))
+        return tensor_type([OPEN] * max(rank_of(first), 1), dtype_of(first))
     sizes = zip(shape_of(first), shape_of(second), strict=True)
     return tensor_type((size if size == other else OPEN for size, other in sizes), dtype_of(first))
 
@@ -68,7 +70,8 @@ def if_(g: Context, condition: SSAValue, *, then_branch: GraphProto, else_branch
         attempt.discard()
     if then is not None and otherwise is not None:
         g.scope.session.wanted.append(condition)
-        return defer(g, _named(g, [_covering(*pair) for pair in zip(then, otherwise, strict=True)]))
+        likelier, other = (then, otherwise) if _is_likely(condition) else (otherwise, then)
+        return defer(g, _named(g, [_covering(*pair) for pair in zip(likelier, other, strict=True)]))
     for taken, other in ((0, 1), (1, 0)):
         if (results := attempts[taken].tensors) is not None and attempts[other].is_ill_shaped:
             if not all(map(is_static, results)):
@@ -81,6 +84,14 @@ def if_(g: Context, condition: SSAValue, *, then_branch: GraphProto, else_branch
     if any(attempt.results is None for attempt in attempts):
         raise Blocked
     raise NotStatic("a condition that chooses between sequences", condition)
+
+
+def _is_likely(condition: SSAValue) -> bool:
+    """Exporters guard a squeeze by a test of a size. That size is often fixed, though others of the tensor are not."""
+    with suppress(InputError):
+        if (guess := computed([condition], guess=True)) is not None:
+            return bool(guess[0].all())
+    return True
 
 
 def _one_branch(g: Context, condition: SSAValue, graph: GraphProto, when: bool, cause: str) -> tuple[Value, ...]:
@@ -153,7 +164,12 @@ def _unrolled(
     g: Context, count: SSAValue | None, flag: SSAValue, obeys_flag: bool, initial: Sequence[Value], body: GraphProto
 ) -> tuple[Value, ...]:
     carried, trips = list(initial), list[list[SSAValue]]()
-    for trip in range(UNLIMITED if count is None else g.number(count, "the trip count")):
+    limit, session = UNLIMITED if count is None else g.number(count, "the trip count"), g.scope.session
+    if not obeys_flag:
+        check_count(limit * len(body.node))
+    for trip in range(limit):
+        session.nodes += 1  # a body may have no nodes
+        check_count(session.nodes)
         if (flags := computed([flag])) is None:
             raise NotStatic("the condition of a loop whose shapes change", flag)
         if not flags[0].all():

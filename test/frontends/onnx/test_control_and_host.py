@@ -168,6 +168,32 @@ def test_a_rank_that_onnx_cannot_infer_is_found_by_trial():
     check_compiled(model, {"x": X[0]}, {"x": np.array([0, 7, 0], np.float32)}, strict=False)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_guarded_squeeze_of_an_open_shape(axis):
+    """As PyTorch exports `squeeze(axis)`. Only axis 0 of the places has size 1."""
+    model = parsed(f"""g (float[3] x) => (y) <int64[1] axis = {{{axis}}}, int64[1] one = {{1}}> {{
+        places = NonZero(x)
+        sizes = Shape(places)
+        size = Gather(sizes, axis)
+        single = Equal(size, one)
+        squeezed = If(single) <then_branch = t () => (p) {{ p = Squeeze(places, axis) }},
+                               else_branch = f () => (p) {{ p = Identity(places) }}>
+        shape = Shape(squeezed)
+        y = Add(shape, one)
+    }}""")
+    check_compiled(model, {"x": X[0]}, strict=False)
+
+
+def test_a_loop_too_long_to_unroll_is_refused_at_once():
+    model = parsed("""g (float[3] x) => (y) <int64 n = {1000000000}> {
+        empty = SequenceEmpty()
+        rows = Loop(n, , empty) <body = body (int64 i, bool go, s) => (go, t) { t = SequenceInsert(s, x) }>
+        y = ConcatFromSequence<axis = 0>(rows)
+    }""")
+    with pytest.raises(afe.AfeError, match="nodes, with functions and loops expanded"):
+        afe.compile(model)
+
+
 def test_a_deferred_node_names_itself_when_its_inputs_do_not_suit_it():
     model, feeds = one_node("Reshape", X, np.array([4, 4]))
     with pytest.raises(afe.AfeError, match="node: cannot reshape"):
