@@ -41,9 +41,7 @@ class InsertTessellationPass(ModulePass):
         if any(stage.ports(INPUTS) is not None for stage in found) or find_function(op, REFERENCE) is not None:
             return
         layouts = {
-            pattern: layout
-            if isinstance(layout, TensorTessellateParameters)
-            else TensorTessellateParameters.parse(layout)
+            pattern: TensorTessellateParameters.parse(str(layout))
             for pattern, layout in assignments(self.tessellate, "--tessellate", "input=tiled:8x8x16").items()
         }
         inputs = {stage: input_aliases(op, stage) for stage in found}

@@ -100,8 +100,8 @@ class PartitionPass(ModulePass):
         names = ", ".join(dict.fromkeys(name for op in fallbacks for name in node_names(op) or [op.name]))
         if fallbacks and self.strict:
             raise ModelError(
-                f"these nodes have no compiled kernel: {names}. Leave out --strict to run them in a CPU stage, "
-                "or end the model before them with --outputs."
+                f"these nodes have no compiled kernel: {names}{_explained(placement, fallbacks)}\n"
+                "Leave out --strict to run them in a CPU stage, or end the model before them with --outputs."
             )
         if fallbacks:
             add_notice(module, f"these nodes have no compiled kernel, and run on the interpreter: {names}")

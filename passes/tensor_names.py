@@ -62,11 +62,12 @@ def _names(ops: Iterable[object]) -> list[str]:
 def input_aliases(module: ModuleOp, stage: StageOp) -> list[list[str]]:
     """For each input, its names, the best first."""
     inputs = dict[SSAValue, str](zip(main_function(module).args, input_names(module), strict=False))
+    later = set(_names(stage.walk()))  # A conversion may be named after the layer that it is for.
     aliases: list[list[str]] = []
     for position, value in enumerate(stage.inputs):
         ops, source = _trace(value)
         count = next((at for at, op in enumerate(ops) if not is_conversion(op)), len(ops))
-        names = _names(reversed([*ops, source.owner][: count + 1]))
+        names = [name for name in _names(reversed([*ops, source.owner][: count + 1])) if name not in later]
         aliases.append([*([inputs[source]] if source in inputs else []), *names] or [f"input{position}"])
     return aliases
 

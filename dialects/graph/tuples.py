@@ -31,7 +31,7 @@ class TupleOp(IRDLOperation, Executable):
     traits = traits_def(Pure())
 
     def __init__(self, items: Sequence[SSAValue]):
-        super().__init__(operands=[items], result_types=[TupleType([item.type for item in items])])
+        super().__init__(operands=[items], result_types=[TupleType(tuple(item.type for item in items))])
 
     def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
         return (operands,)
