@@ -114,7 +114,7 @@ class Placement:
     def _trim(self, only_conversions: bool) -> None:
         """Give back what is at the MLA's edge and is better done on the other side of it."""
         for layer in (*self.layers, *reversed(self.layers)):
-            is_fixed = self._pin(layer[0]) is Backend.MLA or only_conversions
+            is_pinned = self._pin(layer[0]) is Backend.MLA
             if not self._is_on_mla(layer[0]) or any(isinstance(op, ReducingOp) for op in layer):
                 continue
             taken, given = variables(layer), leaving(layer)
@@ -123,9 +123,9 @@ class Placement:
             growth = sum(map(bytes_of, given)) - sum(map(bytes_of, taken))
             if all(map(is_conversion, layer)):
                 is_free = all(isinstance(op, ReshapeOp) for op in layer)
-                if ((is_first and growth <= 0) or (is_last and growth >= 0)) and (is_free or not is_fixed):
+                if ((is_first and growth <= 0) or (is_last and growth >= 0)) and (is_free or not is_pinned):
                     self._refuse(layer, "it only converts data at the MLA's edge")
-            elif is_first and not is_fixed and any(isinstance(value.owner, ReducingOp) for value in taken):
+            elif is_first and not (is_pinned or only_conversions) and any(isinstance(x.owner, ReducingOp) for x in taken):
                 self._refuse(layer, "it finishes a layer that is not on the MLA")
         self.layers = [layer for layer in self.layers if self._is_on_mla(layer[0])]
 

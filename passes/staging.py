@@ -73,22 +73,28 @@ def leaving(ops: Sequence[Operation]) -> list[SSAValue]:
     return [value for op in ops for value in op.results if any(use.operation not in inside for use in value.uses)]
 
 
+def _position(value: SSAValue) -> tuple[int, int]:
+    if isinstance(op := value.owner, Block):
+        return -1, op.args.index(value)
+    assert op.parent is not None
+    return op.parent.get_operation_index(op), op.results.index(value)
+
+
 def _outline(kind: type[StageOp], ops: list[Operation], before: Operation) -> None:
     """Move ops into a new stage, which gets its own copy of each constant that they use.
 
     An MLA stage has one result, which is a tuple if need be.
     """
     inside, results = {inner for op in ops for inner in op.walk()}, leaving(ops)
-    body, inputs, renamed = Block(), list[SSAValue](), dict[SSAValue, SSAValue]()
+    inputs = [value for value in free_values(ops) if not isinstance(value.owner, ConstantOp)]
+    if kind is MlaStageOp:  # Users see this order, in the sections.
+        inputs.sort(key=_position)
+    body = Block(arg_types=[value.type for value in inputs])
+    renamed = dict[SSAValue, SSAValue](zip(inputs, body.args, strict=True))
     for op in ops:
         for value in free_values([op]):
-            if value in renamed or value.owner in inside:
-                continue
-            if isinstance(value.owner, ConstantOp):
+            if isinstance(value.owner, ConstantOp) and value not in renamed and value.owner not in inside:
                 body.add_op(value.owner.clone(renamed))
-            else:
-                inputs.append(value)
-                renamed[value] = body.insert_arg(value.type, len(body.args))
         op.detach()
         body.add_op(op)
         for inner in op.walk():
