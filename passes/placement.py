@@ -125,7 +125,9 @@ class Placement:
                 is_free = all(isinstance(op, ReshapeOp) for op in layer)
                 if ((is_first and growth <= 0) or (is_last and growth >= 0)) and (is_free or not is_pinned):
                     self._refuse(layer, "it only converts data at the MLA's edge")
-            elif is_first and not (is_pinned or only_conversions) and any(isinstance(x.owner, ReducingOp) for x in taken):
+            elif (
+                is_first and not (is_pinned or only_conversions) and any(isinstance(x.owner, ReducingOp) for x in taken)
+            ):
                 self._refuse(layer, "it finishes a layer that is not on the MLA")
         self.layers = [layer for layer in self.layers if self._is_on_mla(layer[0])]
 

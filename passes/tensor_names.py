@@ -5,7 +5,7 @@ names of all that it is a conversion of, and by that of the model's input that i
 that come from it alone.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from xdsl.dialects.builtin import FusedLoc, ModuleOp, NameLoc
@@ -15,6 +15,7 @@ from ..dialects.graph import StageOp, TransposeOp
 from ..dialects.graph.tuples import GetOp
 from ..dialects.locations import unescape
 from ..dialects.module import input_names, main_function, output_names, returned
+from ..dialects.tessellation import TessellateOp
 from ..errors import InputError
 from ..targets.backend import Backend
 from .flatten_tuples import results_inside
@@ -59,6 +60,16 @@ def _names(ops: Iterable[object]) -> list[str]:
     return [name for op in named for name in reversed(tensor_names(op))]
 
 
+def _distinct(aliases: list[list[str]]) -> list[list[str]]:
+    """One tensor may cross twice, in different forms. The second is then also called NAME#2."""
+    seen = Counter[str]()
+    for names in aliases:
+        seen[names[0]] += 1
+        if seen[names[0]] > 1:
+            names.insert(0, f"{names[0]}#{seen[names[0]]}")
+    return aliases
+
+
 def input_aliases(module: ModuleOp, stage: StageOp) -> list[list[str]]:
     """For each input, its names, the best first."""
     inputs = dict[SSAValue, str](zip(main_function(module).args, input_names(module), strict=False))
@@ -69,7 +80,7 @@ def input_aliases(module: ModuleOp, stage: StageOp) -> list[list[str]]:
         count = next((at for at, op in enumerate(ops) if not is_conversion(op)), len(ops))
         names = [name for name in _names(reversed([*ops, source.owner][: count + 1])) if name not in later]
         aliases.append([*([inputs[source]] if source in inputs else []), *names] or [f"input{position}"])
-    return aliases
+    return _distinct(aliases)
 
 
 def output_aliases(module: ModuleOp, stage: StageOp) -> list[list[str]]:
@@ -83,11 +94,9 @@ def output_aliases(module: ModuleOp, stage: StageOp) -> list[list[str]]:
         names[source] += _names([op]) if ops and all(map(is_conversion, ops)) else []
     aliases: list[list[str]] = []
     for position, value in enumerate(results_inside(stage)):
-        while isinstance(op := value.owner, Operation) and not tensor_names(op) and len(variables([op])) == 1:
-            names[variables([op])[0]] += names[value]
-            value = variables([op])[0]
-        aliases.append([*names[value], *_names([value.owner])] or [f"output{position}"])
-    return aliases
+        plain = op.plain if isinstance(op := value.owner, TessellateOp) else value
+        aliases.append([*names[value], *_names([plain.owner])] or [f"output{position}"])
+    return _distinct(aliases)
 
 
 def check_patterns(patterns: Iterable[str], flag: str, known: Mapping[StageOp, Sequence[Sequence[str]]]) -> None:

@@ -13,6 +13,8 @@ import pytest
 
 import afe
 from afe.api.arrays import random_feeds
+from afe.api.calibration import input_tensors
+from afe.api.compiler import read_model
 from afe.mapping.tessellation import HWC16, Tiling
 from afe.tools.afe import main
 from support import ROOT, model_path
@@ -69,7 +71,9 @@ def test_check_files_hold_each_section(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("layout", ["hwc", "hwc16", "tiled", "tiled:5x7x3+align_c16", "tiled:4x6x0+cblock"])
 def test_every_layout_gives_the_same_bits(layout):
     options = {"calibration": samples(two_heads())}
-    compiled = afe.compile(two_heads(), "mlsoc", batch_size=2, tessellate={"*": layout}, sections={"b": "boxes"}, **options)
+    compiled = afe.compile(
+        two_heads(), "mlsoc", batch_size=2, tessellate={"*": layout}, sections={"b": "boxes"}, **options
+    )
     assert stage_backends(compiled) == ["ev", "mla", "ev"]
     assert_runs_as_on_the_host(compiled, afe.compile(two_heads(), **options), 2)
 
@@ -89,7 +93,8 @@ def quantized(request, tmp_path_factory):
     path = model_path(request.param)
     if not request.param.endswith("qdq"):
         source, path = path, tmp_path_factory.mktemp("int8") / "model.onnx"
-        afe.quantize(source, path, calibration=[random_feeds(afe.compile(source).inputs, seed) for seed in (7, 8)])
+        inputs = input_tensors(read_model(source))
+        afe.quantize(source, [random_feeds(inputs, seed) for seed in (7, 8)]).save(path)
     return path, afe.compile(path)
 
 

@@ -67,7 +67,16 @@ def test_outputs_get_gets_unpacks_and_slices(net):
     assert unvisited == others
     assert all(op.parent is None for op in stale)
     # Only the boxes have padding to slice off.
-    assert between_stages(net) == ["get", "get", "unpack", "unpack", "from_hwc16", "detessellate", "from_hwc16", "slice"]
+    assert between_stages(net) == [
+        "get",
+        "get",
+        "unpack",
+        "unpack",
+        "from_hwc16",
+        "detessellate",
+        "from_hwc16",
+        "slice",
+    ]
     assert list(mla.detessellate_parameters) == ["boxes", "features", "scores"]
 
 

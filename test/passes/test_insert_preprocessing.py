@@ -33,7 +33,10 @@ def test_a_frame_is_resized_reordered_and_normalised(size):
 
 
 def test_an_input_of_bytes_is_only_resized():
-    model, frame = network("m (uint8[1, 9, 8, 3] x) => (uint8[1, 9, 8, 3] y) { y = Identity (x) }"), frames(1, 20, 30, 3)
+    model, frame = (
+        network("m (uint8[1, 9, 8, 3] x) => (uint8[1, 9, 8, 3] y) { y = Identity (x) }"),
+        frames(1, 20, 30, 3),
+    )
     (found,) = afe.compile(model, frame=["x=20x30"]).run({"x": frame})
     assert np.abs(found - resized(frame, 9, 8).transpose(0, 2, 3, 1)).max() <= 0.501
 
