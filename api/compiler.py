@@ -18,11 +18,13 @@ from ..codegen.toolchain import find_toolchain
 from ..dialects.module import has_target, set_target
 from ..dialects.text import make_context, read_module
 from ..errors import ModelError
+from ..passes.map_loops import MapLoopsPass
 from ..passes.pipeline import LOWER, QUANTIZE, SIMPLIFY, configured
 from ..runtime.model import Model
 from ..runtime.package import read_package
 from ..targets.target import Target, load_target
 from .quantization import Int8Options, quantize_module
+from .tuning import tune_mappings
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -76,6 +78,7 @@ def compile_program(
     dims: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
     batch_size: int | None = None,
+    tune: bool = False,
     progress: Callable[[str], None] | None = None,
     after: Callable[[str, ModuleOp], None] | None = None,
     **options: Any,
@@ -93,7 +96,10 @@ def compile_program(
         after("import", module)
     run_passes(module, configured(SIMPLIFY, {}), progress, after)
     quantize_module(module, int8, build_for_host, progress)
-    run_passes(module, lower, progress, after)
+    for step in lower:
+        if tune and isinstance(step, MapLoopsPass):
+            tune_mappings(module, build_for_host)
+        run_passes(module, [step], progress, after)
     return emit(module)
 
 

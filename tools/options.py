@@ -99,6 +99,8 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
     add("--target", default="host", help="a name from `afe targets`, or a YAML file (default: host)")
     add("--strict", action="store_true", help="fail if an operator would fall back to the interpreter")
     add("--max-memory", type=byte_count, metavar="BYTES", help="fail if the arena would be larger, such as 512K")
+    add("--optimize", choices=("speed", "size"), default="speed", help="size does without Winograd's larger weights")
+    add("--tune", action="store_true", help="time each layer's best few mappings here, and remember the quickest")
     add("--cc", metavar="COMMAND", help="the C compiler (default: $CC, then cc)")
     add(
         "--op-debug-level",
@@ -140,6 +142,8 @@ def compile_options(args: argparse.Namespace) -> dict[str, Any]:
         "sections": args.section,
         "frame": args.frame,
         "max_memory": args.max_memory,
+        "optimize": args.optimize,
+        "tune": args.tune,
         "cc": args.cc,
         "op_debug_level": args.op_debug_level,
     }
