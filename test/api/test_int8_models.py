@@ -2,11 +2,16 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from PIL import Image
 
 import afe
+from afe.api.calibration import probe
+from afe.api.compiler import run_passes
+from afe.dialects.module import main_function, returned
+from afe.frontends.onnx.importer import import_onnx
+from afe.passes.pipeline import QUANTIZE, SIMPLIFY, configured
+from afe.runtime.interpreter import interpret
 from support import assert_close, model_path, onnxruntime_outputs
 from support.int8 import conversions, float_layers, integer_module, quantized_by_onnxruntime, sqnr
 
@@ -61,19 +66,36 @@ def adopted(name, folder):
     return model, [{names[0]: generator.integers(40, 120, (1, 49, 10, 1), np.int8)} for _ in range(24)]
 
 
-@pytest.mark.parametrize("name", ["mobilenetv2-qdq", "tiny-kws-qdq", "resnet18-QDQ", "resnet18-QOperator"])
-def test_as_close_to_onnxruntime_as_it_is_to_itself(name, tmp_path):
-    """A tie that is rounded the other way spreads through later layers, so no two runs agree exactly."""
+@pytest.mark.parametrize("name", ["tiny-kws-qdq", "resnet18-QOperator"])
+def test_within_a_step_of_onnxruntime(name, tmp_path):
     source, feeds = adopted(name, tmp_path)
-    model = afe.compile(source, shapes={key: array.shape for key, array in feeds[0].items()}, strict=True)
-    optimised = onnxruntime.InferenceSession(source.SerializeToString(), providers=["CPUExecutionProvider"])
+    model = afe.compile(source, batch_size=1, strict=True)
     exact = np.array([onnxruntime_outputs(source, feed)[0] for feed in feeds], float)
-    theirs = np.array([optimised.run(None, feed)[0] for feed in feeds], float)
     ours = np.array([model.run(feed)[0] for feed in feeds], float)
-    step = np.diff(np.unique(exact)).min()
-    print(f"{name}: afe {sqnr(ours, exact):.1f} dB, ONNX Runtime {sqnr(theirs, exact):.1f} dB")
-    assert np.abs(ours - exact).max() <= 1.01 * step or sqnr(ours, exact) >= sqnr(theirs, exact)
+    assert np.abs(ours - exact).max() <= 1.01 * np.diff(np.unique(exact)).min()
     assert_close(model.run(feeds[0]), model.interpret(feeds[0]), tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["mobilenetv2-qdq", "resnet18-QDQ"])
+def test_each_layer_is_within_a_step_of_onnxruntime(name, tmp_path):
+    """Its float sums tip a few ties in a million, which later layers spread. So each layer gets its input from it."""
+    source, feeds = adopted(name, tmp_path)
+    model = afe.compile(source, batch_size=1, strict=True)
+    assert_close(model.run(feeds[0]), model.interpret(feeds[0]), tolerance=0)
+
+    names = [node.output[0] for node in source.graph.node if node.op_type == "QuantizeLinear"]
+    module = import_onnx(source, batch_size=1, outputs=names)
+    values = returned(main_function(module))
+    layers = probe(module, values, given=values)
+    run_passes(layers, configured((*SIMPLIFY, *QUANTIZE), {}))
+    assert not float_layers(layers)
+    source.graph.ClearField("output")
+    source.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    exact = onnxruntime_outputs(source, feeds[0])
+    found = interpret(layers, [*feeds[0].values(), *exact])
+    errors = np.concatenate([np.abs(a.astype(int) - b).ravel() for a, b in zip(found, exact, strict=True)])
+    assert errors.max() <= 1
+    assert errors.mean() < 2e-5
 
 
 def test_a_dynamically_quantized_transformer():
