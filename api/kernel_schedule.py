@@ -1,10 +1,11 @@
 """`dsl.auto_schedule`: the compiler's own passes, up to the choice of loops."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
 from typing import cast
 
@@ -21,6 +22,8 @@ from ..dialects.tensors import dtype_of, shape_of, tensor_type
 from ..frontends.dsl.checks import check, public
 from ..frontends.dsl.masks import pack_bits, unpack_bits
 from ..frontends.dsl.tensor import Tensor, as_tensors, insert, sources
+from ..mapping.index import Index
+from ..mapping.regions import Reach, Span, needed_regions
 from ..mapping.schedule import Tag
 from ..passes.bufferize import BufferizePass
 from ..passes.pipeline import LOWER, SIMPLIFY, configured
@@ -65,27 +68,35 @@ class Schedule:
         lines = [f"schedule for {self.target.name} ({self.target.cpu.isa.name})"]
         kernels = [op for op in self.module.walk() if isinstance(op, KernelOp)]
         for number, kernel in enumerate((op for op in kernels if not isinstance(op.parent_op(), KernelOp)), 1):
-            lines += _describe(kernel, f"kernel {number}")
+            lines += _describe(kernel, f"kernel {number}", shape_of(kernel.result))
         return "\n".join(lines)
 
 
-def _describe(kernel: KernelOp, title: str) -> list[str]:
+def _describe(kernel: KernelOp, title: str, shape: Sequence[int]) -> list[str]:
+    """The loops that compute a part of the kernel's result with this shape."""
     assert kernel.mapping is not None
-    mapping, sizes, producers = kernel.mapping.data, kernel.space().sizes, kernel.producers
-    places = dict.fromkeys(f"{Path(file).name}:{line}" for file, line in origins(kernel))
-    lines = [f"{title}: {dtype_of(kernel.result)}{list(shape_of(kernel.result))} from {', '.join(places)}"]
-    indent, inner = "  ", {number for loop in mapping.loops for number in loop.computes}
+    mapping, space, producers = kernel.mapping.data, kernel.space(), kernel.producers
+    tile = dict(zip(space.parallel, shape, strict=True))
+    places = ", ".join(dict.fromkeys(f"{Path(file).name}:{line}" for file, line in origins(kernel)))
+    lines, indent = [f"{title}: {dtype_of(kernel.result)}{list(shape)}" + f" from {places}" * bool(places)], "  "
 
-    def produce(numbers: Iterable[int]) -> list[str]:
-        return [indent + line for number in numbers for line in _describe(producers[number], "first compute")]
+    def produce(numbers: Iterable[int]) -> Iterator[str]:
+        at = {name: Span(Index(), extent).anywhere(name) for name, extent in tile.items()}
+        for producer in (producers[number] for number in sorted(numbers)):
+            regions = needed_regions(Reach(space), at, [(op.result, Reach(op.space())) for op in producers])
+            part = [span.extent for span in regions[producer.result]]
+            yield from (indent + line for line in _describe(producer, "first compute", part))
 
-    lines += produce(number for number in range(len(producers)) if number not in inner)
-    for loop, span in zip(mapping.loops, mapping.spans(sizes), strict=True):
+    lines += produce(set(range(len(producers))).difference(*(loop.computes for loop in mapping.loops)))
+    for loop, span in zip(mapping.loops, mapping.spans(space.sizes | tile), strict=True):
         step = f" step {loop.tile}" if loop.tile > 1 else ""
-        lines.append(f"{indent}for {loop.name} in 0..{span}{step}{f' ({loop.tag})' * (loop.tag is not Tag.SERIAL)}")
+        lines.append(f"{indent}for {loop.name} in 0..{span}{step}" + f" ({loop.tag})" * (loop.tag is not Tag.SERIAL))
         indent += "  "
+        if (outer := loop.axis[0]) in tile:
+            tile[outer] = min(tile[outer], -(-loop.tile // prod(space.sizes[name] for name in loop.axis[1:])))
         lines += produce(loop.computes)
-    return [*lines, indent + ", ".join(_verb(op) for op in kernel.body.block.ops if isinstance(op, Computation))]
+    verbs = [_verb(op) for op in kernel.body.block.ops if isinstance(op, Computation)]
+    return [*lines, indent + (", ".join(verbs) or "copy")]
 
 
 def _verb(op: Computation) -> str:

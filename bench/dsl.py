@@ -42,7 +42,7 @@ def softmax(x):
 
 def layer_norm(x, scale, shift):
     y = x - x.mean(-1, keepdims=True)
-    y *= 1 / np.sqrt((y * y).mean(-1, keepdims=True) + 1e-5)
+    y *= 1 / np.sqrt(np.vecdot(y, y)[:, None] / y.shape[-1] + 1e-5)
     y *= scale
     y += shift
     return y

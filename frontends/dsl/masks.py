@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 from ...dialects.graph import GraphBuilder
 from ...dialects.tensors import Shape
 from ...runtime.kernel import packed_shape
-from .checks import Scalar, check, is_scalar, one_of, public
+from .checks import DTYPES, Scalar, check, is_scalar, one_of, public
 from .tensor import Tensor, apply, as_tensor, compute, filled
 
 COMPARISONS = ("eq", "ne", "lt", "gt", "le", "ge")
@@ -64,7 +64,8 @@ def vsel(condition: Tensor, lhs: Tensor | Scalar, rhs: Tensor | Scalar) -> Tenso
         condition = unpack_bits(condition, shape)
     check(condition.dtype == "bool", f"the condition must be bool or uint8, not {condition.dtype}. Make it with vcmp")
     if not isinstance(lhs, Tensor) and not isinstance(rhs, Tensor):
-        lhs = filled(lhs, condition.shape, lhs.dtype if isinstance(lhs, np.generic) and lhs.itemsize < 8 else "float16")
+        typed = (x.dtype for x in (lhs, rhs) if isinstance(x, np.generic) and x.dtype.name in DTYPES)
+        lhs = filled(lhs, condition.shape, next(typed, "float16"))
     return apply("select", condition, lhs, rhs)
 
 

@@ -164,6 +164,13 @@ def test_a_chain_is_one_threaded_vector_kernel():
     assert all(part in text for part in ("(threaded)", "(vector)", "abs, mul, exp, add", "test_kernel_build.py:"))
 
 
+def test_softmax_is_one_kernel_that_works_on_a_few_rows_at_a_time():
+    text = str(dsl.auto_schedule(TRANSFORMER["softmax"](dsl.placeholder((512, 1000)))))
+    assert text.count("kernel ") == 1
+    rows = re.search(r"step (\d+) \(threaded\)", text)[1]
+    assert f"first compute: float32[{rows}, 1000]" in text
+
+
 def test_threads_and_overlapping_calls_change_nothing():
     x = dsl.placeholder((301, 517))
     path = build(".", [x], [TRANSFORMER["softmax"](x)])

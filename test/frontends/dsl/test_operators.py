@@ -148,6 +148,7 @@ def test_compare_and_select(tmp_path, dtype, as_bits):
             lambda a, b, c: np.where(a >= b, 7, c),
         ),
         "two numbers": binary(lambda a, b: dsl.vsel(a > b, 1, 0.5), lambda a, b: np.where(a > b, 1, np.float16(0.5))),
+        "a const": unary(lambda a: dsl.vsel(a > 1, 0, dsl.const(3, "int8")), lambda a: np.where(a > 1, 0, np.int8(3))),
         "vcmpsel(a)": unary(dsl.vcmpsel, lambda a: np.where(a < 2, a, 0)),
         "vcmpsel(a, b)": binary(dsl.vcmpsel, np.minimum),
         "vcmpsel": (lambda a, b, c: dsl.vcmpsel(a, b, "eq", c, 3), lambda a, b, c: np.where(a == b, c, 3)),
