@@ -39,7 +39,9 @@ def compile_part(source: Path | ModelProto, tensors: Sequence[str], **options: A
         return compile(source, **options)
     except AfeError:
         # These name nodes and tensors, which may be in the part that is cut off.
-        naming = {name: None for name in ("place", "tessellate", "sections", "keep_float") if options.get(name)}
+        naming: dict[str, Any] = {
+            name: None for name in ("place", "tessellate", "sections", "keep_float") if options.get(name)
+        }
         if not naming:
             raise
         return compile(source, **options | naming)
