@@ -7,7 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects import apu, loop
-from ..dialects.attributes import buffer_bytes, layout_of
+from ..dialects.attributes import layout_of
 from ..dialects.graph import ConstantOp, CpuStageOp, StageOp
 from ..dialects.locations import node_names
 from ..dialects.module import (
@@ -43,10 +43,6 @@ def _tensor(name: str, value: SSAValue) -> Tensor:
 
 def _tensors(prefix: str, values: Sequence[SSAValue]) -> tuple[Tensor, ...]:
     return tuple(_tensor(f"{prefix}{position}", value) for position, value in enumerate(values))
-
-
-def _arena_bytes(function: FuncOp) -> int:
-    return sum(buffer_bytes(op.result) for op in function.body.block.ops if isinstance(op, loop.ArenaOp))
 
 
 def _nodes(stage: StageOp) -> tuple[str, ...]:
@@ -99,7 +95,7 @@ def _kernel(function: FuncOp, blocks: int, isa: InstructionSet) -> Kernel:
     assert isinstance(count, IntAttr)
     buffers = function.args[1:]
     inputs, outputs = _tensors("in", buffers[: -count.data]), _tensors("out", buffers[-count.data :])
-    return Kernel(function.sym_name.data, source, blocks, _arena_bytes(function), inputs, outputs, tuple(origins))
+    return Kernel(function.sym_name.data, source, blocks, loop.arena_bytes(function), inputs, outputs, tuple(origins))
 
 
 def _stage_function(stage: StageOp) -> FuncOp:
@@ -159,7 +155,7 @@ def emit(module: ModuleOp) -> Program:
         calls=tuple(Call(op.kernel.data, op.stage.data, tuple(node_names(op))) for op in launches),
         weights=tuple(weights.entries.values()),
         weight_bytes=weights.size,
-        arena_bytes=max(map(_arena_bytes, entries), default=0),
+        arena_bytes=max(map(loop.arena_bytes, entries), default=0),
         scratch_bytes=max((kernel.scratch_bytes for kernel in kernels), default=0),
         notices=tuple(notices(module)),
         reasons=reasons(module),

@@ -17,7 +17,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from ..dialects import loop
+from ..dialects import apu, loop
 from ..dialects.attributes import buffer_bytes, buffer_type
 from ..dialects.locations import node_names
 from ..dialects.module import functions
@@ -68,22 +68,16 @@ def _is_view_of(value: SSAValue, buffer: SSAValue) -> bool:
 
 def at_peak(buffers: Mapping[loop.AllocOp, Life]) -> list[tuple[int, str]]:
     """The size and description of each buffer that is live when the most bytes are, largest first."""
-    step = int(np.argmax(live_bytes(list(buffers.values()))))
+    step = int(np.argmax(live_bytes(list(buffers.values())) or [0]))
     live = [(life.size, describe_buffer(op)) for op, life in buffers.items() if life.first <= step <= life.last]
     return sorted(live, key=lambda buffer: -buffer[0])
 
 
-def plan_function(function: FuncOp, max_memory: int | None = None) -> None:
+def plan_function(function: FuncOp) -> None:
     if not (buffers := lives(function)):
         return
     offsets = plan(list(buffers.values()))
     size = arena_size(list(buffers.values()), offsets)
-    if max_memory is not None and size > max_memory:
-        peak = "".join(f"\n  {count:>13,}  {text}" for count, text in at_peak(buffers))
-        raise ModelError(
-            f"the arena needs {size:,} bytes, but the limit is {max_memory:,}. Raise --max-memory, use smaller inputs, "
-            f"or quantize with --calibrate. These tensors make the peak:{peak}"
-        )
     arena = loop.ArenaOp((), buffer_type([size], np.dtype(np.uint8)))
     arena.result.name_hint = "arena"
     Rewriter.insert_op(arena, InsertPoint.at_start(function.body.block))
@@ -93,13 +87,34 @@ def plan_function(function: FuncOp, max_memory: int | None = None) -> None:
         Rewriter.replace_op(alloc, view)
 
 
+def _require_room(module: ModuleOp, limit: int, peaks: Mapping[FuncOp, list[tuple[int, str]]]) -> None:
+    """Entry functions take turns in the arena, and kernels in a thread's scratch."""
+    kernels = {op.kernel.data for op in module.walk() if isinstance(op, apu.ParallelOp)}
+    sizes = {"arena": 0, "scratch": 0}
+    tensors: dict[str, str] = {}
+    for function, peak in peaks.items():
+        memory = "scratch" if function.sym_name.data in kernels else "arena"
+        if (size := loop.arena_bytes(function)) > sizes[memory]:
+            sizes[memory] = size
+            tensors[memory] = "".join(f"\n  {count:>13,}  {memory:7}  {text}" for count, text in peak)
+    if (total := sum(sizes.values())) > limit:
+        raise ModelError(
+            f"the model needs {total:,} bytes ({sizes['arena']:,} of arena and {sizes['scratch']:,} of scratch), "
+            f"but the limit is {limit:,}. Raise --max-memory, use smaller inputs, try --optimize size, or quantize "
+            f"with --calibrate. These tensors make the peak:{tensors.get('arena', '')}{tensors.get('scratch', '')}"
+        )
+
+
 @dataclass(frozen=True)
 class PlanMemoryPass(ModulePass):
     name = "plan-memory"
 
     max_memory: int | None = None
-    """Refuse a model whose arena would have more bytes."""
+    """Refuse a model whose arena and one thread's scratch would together have more bytes."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        peaks = {} if self.max_memory is None else {function: at_peak(lives(function)) for function in functions(op)}
         for function in functions(op):
-            plan_function(function, self.max_memory)
+            plan_function(function)
+        if self.max_memory is not None:
+            _require_room(op, self.max_memory, peaks)

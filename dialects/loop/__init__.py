@@ -12,7 +12,7 @@ All ops share one syntax: results, name, operands, settings, an index expression
 from xdsl.ir import Dialect
 
 from ..attributes import IndexAttr, LayoutAttr, MappingAttr
-from .buffer import AllocOp, ArenaOp, BorderOp, EnterOp, LocalOp, TensorOp, ViewOp, WeightsOp, WriteOp
+from .buffer import AllocOp, ArenaOp, BorderOp, EnterOp, LocalOp, TensorOp, ViewOp, WeightsOp, WriteOp, arena_bytes
 from .nest import (
     AccessOp,
     ApplyOp,
@@ -33,7 +33,7 @@ from .syntax import INDEX, IndexedOp, LowOp
 __all__ = [
     "INDEX", "AccessOp", "AllocOp", "ApplyOp", "ArenaOp", "BorderOp", "BreakOp", "EnterOp", "ForOp", "HalfOp",
     "IfOp", "IndexOp", "IndexedOp", "LiteralOp", "LoadOp", "LocalOp", "LookupOp", "Loop", "LowOp", "PrefetchOp",
-    "SplatOp", "StoreOp", "TensorOp", "ViewOp", "WeightsOp", "WriteOp",
+    "SplatOp", "StoreOp", "TensorOp", "ViewOp", "WeightsOp", "WriteOp", "arena_bytes",
 ]  # fmt: skip
 
 Loop = Dialect(

@@ -52,6 +52,10 @@ class ArenaOp(BufferOp):
     name = "loop.arena"
 
 
+def arena_bytes(function: FuncOp) -> int:
+    return sum(buffer_bytes(op.result) for op in function.body.block.ops if isinstance(op, ArenaOp))
+
+
 @irdl_op_definition
 class LocalOp(BufferOp):
     """A small array on the stack, which the C compiler may keep in registers."""

@@ -49,13 +49,14 @@ def test_dump_says_what_it_cannot_find(capsys, tmp_path, monkeypatch):
 
 
 def test_max_memory_is_exact_and_names_the_peak(capsys):
-    arena = afe.load("package").manifest.arena_bytes
+    manifest = afe.load("package").manifest
+    needed = manifest.arena_bytes + manifest.scratch_bytes
     capsys.readouterr()
-    assert main(["compile", "model.onnx", "-o", "package", "--max-memory", str(arena), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["arena_bytes"] == arena
-    assert main(["compile", "model.onnx", "-o", "package", "--max-memory", str(arena - 1)]) == 1
+    assert main(["compile", "model.onnx", "-o", "package", "--max-memory", str(needed), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["arena_bytes"] == manifest.arena_bytes
+    assert main(["compile", "model.onnx", "-o", "package", "--max-memory", str(needed - 1)]) == 1
     message = capsys.readouterr().err
-    assert f"needs {arena:,} bytes" in message
+    assert f"needs {needed:,} bytes" in message
     assert "/active" in message
 
 
