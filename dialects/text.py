@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin, ModuleOp
+from xdsl.dialects.builtin import Builtin, MemRefType, ModuleOp, TensorType
 from xdsl.dialects.func import Func
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.parser import Parser
@@ -16,6 +16,7 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from ..errors import AfeError, ModelError
 from .apu import Apu
+from .attributes import layout_of
 from .ev import Ev
 from .graph import Graph
 from .locations import node_names
@@ -113,6 +114,9 @@ def _verify_block(block: Block, defined: set[SSAValue]) -> None:
                 _verify_block(inner, defined)
         try:
             require(defined.issuperset(op.operands), "an operand is used before it is defined")
+            for result in op.results:
+                if isinstance(result.type, TensorType | MemRefType):
+                    layout_of(result)  # checks it against the shape
             op.verify(verify_nested_ops=False)
         except (DiagnosticException, AfeError, ValueError, OverflowError) as error:
             where = f" ({', '.join(node_names(op))})" if node_names(op) else ""

@@ -32,7 +32,6 @@ class BufferOp(LowOp, ABC):
 
     def check(self) -> None:
         require(isinstance(self.result.type, MemRefType), "the result must be a memref")
-        layout_of(self.result)
 
     def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
         return (_fresh_memory(self.result),)
