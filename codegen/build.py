@@ -17,11 +17,11 @@ _RUNTIME = Path(__file__).parents[1] / "runtime" / "c"
 
 
 def runtime_sources(program: Program) -> dict[str, str]:
-    """The headers of the C runtime that the program includes, and the source file of each, by name."""
+    """The headers of the C runtime that the program includes, and the files named after each, by name."""
     sources = [program.entry_source, *(kernel.source for kernel in program.kernels)]
     headers = [path for path in _RUNTIME.glob("*.h") if any(f'#include "{path.name}"' in text for text in sources)]
-    paths = {_RUNTIME / "afe_runtime.h", *headers}
-    paths |= {source for header in paths if (source := header.with_suffix(".c")).exists()}
+    stems = {"afe_runtime", *(header.stem for header in headers)}
+    paths = {path for stem in stems for path in _RUNTIME.glob(f"{stem}*.[ch]")}
     return {path.name: path.read_text(encoding="utf-8") for path in sorted(paths)}
 
 

@@ -1,4 +1,4 @@
-"""What the model of the accelerator, c/afe_mla.c, has to tell."""
+"""What the model of the accelerator, c/afe_mla*.c, has to tell."""
 
 import ctypes
 from collections.abc import Generator

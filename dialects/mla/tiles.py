@@ -266,6 +266,7 @@ class LookupOp(LowOp):
 
     def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
         def look_up(sums: Array, box: Box) -> Array:
-            return operands[1].read([*[range(1)] * (RANK - 1), range(256)]).ravel()[operands[0](sums, box) & 255]
+            table = operands[1].read([*[range(1)] * (RANK - 1), range(256)]).ravel()
+            return table[operands[0](sums, box).astype(np.uint8)]
 
         return (look_up,)

@@ -1,5 +1,5 @@
 /* Everything that an MLA stage's program needs from the accelerator. To run on real silicon, implement the functions
- * of this header in place of afe_mla.c, which is a model on the host. docs/mla.md has the programming model.
+ * of this header in place of afe_mla*.c, which are a model on the host. docs/mla.md has the programming model.
  *
  * The program only issues commands, and never waits until a step ends. Each queue runs its commands in order, and
  * events order one queue after another. A function copies what its arguments point to. */
@@ -16,7 +16,9 @@
 
 typedef struct afe_mla afe_mla;
 
-typedef enum { AFE_MLA_INT8, AFE_MLA_UINT8, AFE_MLA_INT16, AFE_MLA_UINT16, AFE_MLA_INT32, AFE_MLA_FLOAT32 } afe_mla_type;
+typedef enum {
+  AFE_MLA_INT8, AFE_MLA_UINT8, AFE_MLA_INT16, AFE_MLA_UINT16, AFE_MLA_INT32, AFE_MLA_FLOAT32
+} afe_mla_type;
 typedef enum { AFE_MLA_I1, AFE_MLA_I2, AFE_MLA_O, AFE_MLA_EXTRA } afe_mla_role;
 typedef enum { AFE_MLA_TO_LOWER, AFE_MLA_FROM_HIGHER, AFE_MLA_FROM_LOWER, AFE_MLA_TO_HIGHER } afe_mla_direction;
 typedef enum { AFE_MLA_ADD, AFE_MLA_MAX, AFE_MLA_MIN } afe_mla_combine;
@@ -59,7 +61,8 @@ typedef struct {
 
 /* Post-processing, as a chain that starts with the sums themselves, which have no `before`.
  * With a table, a link gives table[the value's low byte]. Otherwise its sources are (x, bias, multiplier) triples and
- * perhaps an offset, and it gives round(clamp(sum of (x + bias) * multiplier + offset, low - zero, high - zero)) + zero.
+ * perhaps an offset, and it gives
+ *   round(clamp(sum of (x + bias) * multiplier + offset, low - zero, high - zero)) + zero.
  * The bias is added in int32; each product and sum is rounded to float32, in order; ties round to even. */
 typedef struct afe_mla_post {
   const struct afe_mla_post *before;

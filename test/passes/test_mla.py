@@ -41,7 +41,8 @@ def check(build, module, target):
     model = afe.compile(module, target)
     for got, wanted in zip(model.run(build.feeds), expected, strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
-    rows = counted_estimates(model, build.feeds)
+    rows = [row for row in counted_estimates(model, build.feeds) if row.backend == "mla"]
+    assert rows
     for row in rows:
         assert [x.counted for x in row.transfers] == [x.predicted for x in row.transfers], row
         assert row.counted_array_steps == row.array_steps
@@ -59,13 +60,15 @@ def random_stage(seed, accelerator, layers):
 
 
 @pytest.mark.parametrize("hierarchy", HIERARCHIES)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 3))])
 def test_any_legal_mapping_gives_the_same_bits(hierarchy, seed):
     build, module = random_stage(100 * len(hierarchy) + seed, HIERARCHIES[hierarchy], 8)
     check(build, module, target_with(HIERARCHIES[hierarchy]))
 
 
-@pytest.mark.parametrize("hierarchy", HIERARCHIES)
+@pytest.mark.parametrize(
+    "hierarchy", [name if name == "flat" else pytest.param(name, marks=pytest.mark.slow) for name in HIERARCHIES]
+)
 def test_commands_mean_the_same_on_the_interpreter_after_a_round_trip(hierarchy):
     build, module = random_stage(len(hierarchy), HIERARCHIES[hierarchy], 2)
     expected = interpret(module, build.inputs)

@@ -150,7 +150,7 @@ def map_at_random(rng, module, accelerator):
     run_passes(module, [FormLayersPass()])
     plan = Plan(stages(module)[0], accelerator)
     if all(step.layer for step in plan.steps):
-        homes = [x for x in plan.accelerator.memories if len(x.roles) == 3 and len(x.served_axes) == 2]
+        homes = [x for x in plan.accelerator.chain("O")[1:] if len(x.roles) == 3 and len(x.served_axes) == 2]
         plan.settle({buffer: rng.choice(homes) for buffer in plan.lives})
     for number, op in plan.layers():
         layer = plan.layer(number)
