@@ -18,12 +18,14 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects.graph import (
+    CastOp,
     Computation,
     ContractionOp,
     ConvOp,
     DequantizeOp,
     ElementwiseOp,
     GraphBuilder,
+    MatmulOp,
     PadOp,
     ReshapeOp,
     SliceOp,
@@ -79,9 +81,23 @@ def transpose_quantized_weights(op: TransposeOp, build: GraphBuilder) -> SSAValu
     return build.add(weights.rebuilt([build.transpose(value, op.axes.data) for value in ranked]))
 
 
-def _only_feeds_erf(op: ElementwiseOp) -> bool:
-    """As in GELU, where the last bit of a quotient cannot matter. Before a floor or a cast, it could."""
-    return all(isinstance(use.operation, ElementwiseOp) and use.operation.FUNCTION == "erf" for use in op.result.uses)
+def _is_sum_of_products(value: SSAValue, depth: int = 8) -> bool:
+    op = value.owner
+    if isinstance(op, ElementwiseOp) and op.FUNCTION in ("add", "sub", "mul", "max", "min") and depth:
+        return any(_is_sum_of_products(operand, depth - 1) for operand in op.inputs)
+    return isinstance(op, ContractionOp)
+
+
+@rule(ElementwiseOp)
+def multiply_by_reciprocal(op: ElementwiseOp, build: GraphBuilder) -> SSAValue | None:
+    """Only where the last bit is open anyway: after a sum in any order, or before erf. Before a floor it matters."""
+    if op.FUNCTION != "div" or dtype_of(op.result) != np.float32 or (divisor := splat_value(op.inputs[1])) is None:
+        return None
+    users = [use.operation.FUNCTION if isinstance(use.operation, ElementwiseOp) else None for use in op.result.uses]
+    is_rounded = not {"floor", "ceil", "trunc", "round", "cast"}.isdisjoint(users)
+    is_open = {*users} == {"erf"} or (_is_sum_of_products(op.inputs[0]) and not is_rounded)
+    fits = is_open and 1e-30 < abs(divisor) < 1e30 and same_tensor(op.inputs[0], op.result)
+    return build.apply("mul", op.inputs[0], 1 / float(divisor)) if fits else None
 
 
 @rule(ElementwiseOp)
@@ -96,8 +112,6 @@ def simplify_arithmetic(op: ElementwiseOp, build: GraphBuilder) -> SSAValue | No
     match op.FUNCTION, float(number):
         case ("add" | "sub", 0) | ("mul" | "div" | "pow", 1):
             return x
-        case "div", divisor if divisor and dtype_of(x).kind == "f" and _only_feeds_erf(op):
-            return build.apply("mul", x, 1 / divisor)
         case "pow", 2:
             return build.apply("mul", x, x)
         case "pow", 3:
@@ -151,7 +165,40 @@ def fold_padding(op: ConvOp, build: GraphBuilder) -> SSAValue | None:
     return build.add(op.rebuilt([pad.input, op.inputs[1]], **{k: IntsAttr.of(v) for k, v in wider.items()}))
 
 
-RULES = (fold_constants, merge_views, transpose_quantized_weights, simplify_arithmetic, fold_into_weights, fold_padding)
+def _one_hot(value: SSAValue) -> SSAValue | None:
+    """The integers x, if this is cast(x == [0, 1, 2, ...]) along the last axis."""
+    test = value.owner.inputs[0].owner if isinstance(value.owner, CastOp) else None
+    if not isinstance(test, ElementwiseOp) or test.FUNCTION != "equal":
+        return None
+    for x, classes in (test.inputs, test.inputs[::-1]):
+        numbers, count = constant_value(classes), test.shape[-1]
+        is_counting = numbers is not None and numbers.shape[-1:] == (count,) and (numbers == np.arange(count)).all()
+        if is_counting and dtype_of(x).name in ("int32", "int64") and shape_of(x) == (*test.shape[:-1], 1):
+            return x
+    return None
+
+
+@rule(MatmulOp)
+def look_up_one_hot(op: MatmulOp, build: GraphBuilder) -> SSAValue | None:
+    """An embedding, as some exporters write it. A number outside the classes picks a row of zeros."""
+    table, x = constant_value(op.inputs[1]), _one_hot(op.inputs[0])
+    if x is None or table is None or table.ndim != 2 or table.dtype.kind != "f" or not np.isfinite(table).all():
+        return None
+    rows = np.pad(table, [(0, 1), (0, 0)]).reshape(*[1] * (len(op.shape) - 2), len(table) + 1, -1)
+    row = build.apply("min", build.apply("max", x, -1), len(table))
+    return build.gather(build.constant(rows), row, len(op.shape) - 2)
+
+
+RULES = (
+    fold_constants,
+    merge_views,
+    transpose_quantized_weights,
+    simplify_arithmetic,
+    multiply_by_reciprocal,
+    fold_into_weights,
+    fold_padding,
+    look_up_one_hot,
+)
 
 
 @dataclass(frozen=True)

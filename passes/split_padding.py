@@ -8,16 +8,32 @@ The pad costs little: `assign-layouts` has its producer write straight into the 
 
 from dataclasses import dataclass
 
+import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from ..dialects.graph import ConvOp, GraphBuilder, PoolOp
+from ..dialects.graph import ConvOp, GraphBuilder, PoolOp, constant_value
 from ..dialects.numbers import IntsAttr
-from ..dialects.tensors import dtype_of
+from ..dialects.tensors import dtype_of, shape_of
 from ..mapping.space import identity
 from .rewriting import rewrite_compiled_stages, rule
+
+
+@rule(ConvOp)
+def drop_idle_taps(op: ConvOp, build: GraphBuilder) -> SSAValue | None:
+    """Where an image is smaller than the window, the outer taps see nothing but zeros."""
+    (x, weights), window, numbers = op.inputs, op.window, constant_value(op.inputs[1])
+    if op.fill_value != 0 or {*window.dilations} != {1} or numbers is None or 0 in op.shape:
+        return None
+    sizes, before, after = np.array(shape_of(x)[1:-1]), np.array(window.before), np.array(window.after)
+    first = (before - (np.array(op.shape[1:-1]) - 1) * window.strides).clip(0)
+    last = (window.sizes - sizes - before).clip(0)
+    if not (first + last).any() or (first + last >= window.sizes).any() or not np.isfinite(numbers).all():
+        return None
+    kept = build.slice(weights, [*map(range, first, window.sizes - last), *map(range, numbers.shape[-2:])])
+    return build.add(op.rebuilt([x, kept], before=IntsAttr.of(before - first), after=IntsAttr.of(after - last)))
 
 
 @rule(ConvOp)
@@ -45,4 +61,4 @@ class SplitPaddingPass(ModulePass):
     name = "split-padding"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_compiled_stages(op, split_conv, split_pool)
+        rewrite_compiled_stages(op, drop_idle_taps, split_conv, split_pool)
