@@ -11,7 +11,12 @@ def operator(function: str, dtype: DType) -> str | None:
     return "/" if function == "div" and dtype.kind == "f" else COMPARISONS.get(function) or _OPERATORS.get(function)
 
 
-_SCALAR = {"select": "return a ? b : c;", "larger": "return a > b ? a : b;", "smaller": "return a < b ? a : b;"}
+_SCALAR = {
+    "select": "return a ? b : c;",
+    "larger": "return a > b ? a : b;",
+    "smaller": "return a < b ? a : b;",
+    "round_to_int": "return (int32_t)__builtin_rintf(a);",
+}
 _POWER = "{T} r = 1; for (; b; b >>= 1, a *= a) if (b & 1) r *= a; return r;"
 _SHIFT_LEFT = "return (uint64_t)b < 8 * sizeof a ? ({T})((uint64_t)a << b) : 0;"
 _INTEGER = {
@@ -72,7 +77,9 @@ def instruction(isa: InstructionSet, function: str, dtype: DType, width: int) ->
     lanes = f"{width}{'s' if dtype.itemsize == 4 else 'd'}"
     if function == "fma":
         return f'__asm__("fmla %0.{lanes}, %1.{lanes}, %2.{lanes}" : "+w"(c) : "w"(a), "w"(b)); return c;'
-    name = "fsqrt" if function == "sqrt" else _ROUNDING[function][1] if function in _ROUNDING else None
+    name = (
+        _ROUNDING[function][1] if function in _ROUNDING else {"sqrt": "fsqrt", "round_to_int": "fcvtns"}.get(function)
+    )
     return name and f'__asm__("{name} %0.{lanes}, %1.{lanes}" : "=w"(r) : "w"(a)); return r;'
 
 
@@ -89,12 +96,16 @@ _GCC_FMA = """
 def _x86(isa: InstructionSet, function: str, dtype: DType, width: int) -> str | None:
     extreme = {"larger": "max", "smaller": "min"}.get(function)
     if dtype.kind != "f":
+        if function == "shift_right" and dtype.name == "int32":
+            return _binary("vpsravd")
         size = {1: "b", 2: "w", 4: "d"}.get(dtype.itemsize)
         return _binary(f"vp{extreme}{'s' if dtype.kind == 'i' else 'u'}{size}") if extreme and size else None
     packed = "ps" if dtype.itemsize == 4 else "pd"
     if function == "fma":
         assembly = f'__asm__("vfmadd231{packed} %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c;'
         return _GCC_FMA.format(assembly) if (packed, width) == ("ps", 16) else assembly
+    if function == "round_to_int":
+        return _unary("vcvtps2dq")
     if function in _ROUNDING:
         return _unary(f"{'vrndscale' if isa.vector_bytes == 64 else 'vround'}{packed} ${_ROUNDING[function][0]},")
     return _unary(f"vsqrt{packed}") if function == "sqrt" else extreme and _binary(f"v{extreme}{packed}")
@@ -114,21 +125,28 @@ _CONVERSIONS = {
     ("int8", "int32"): "vpmovsxbd",
     ("uint8", "int32"): "vpmovzxbd",
     ("int16", "int32"): "vpmovsxwd",
+    ("int8", "int16"): "vpmovsxbw",
+    ("uint8", "int16"): "vpmovzxbw",
 }
 _WIDEN_EIGHT = """typedef int64_t pair __attribute__((vector_size(16))); pair bytes = {{(int64_t)a, 0}};
   __asm__("{} %1, %0" : "=v"(r) : "v"(bytes)); return r;"""
-_NARROW_EIGHT = """typedef int64_t pair __attribute__((vector_size(16))); pair low, high; a &= 255;
-  __asm__("vextracti128 $1, %2, %1\\n\\tvpackusdw %1, %x2, %0\\n\\tvpackuswb %0, %0, %0"
-          : "=x"(low), "=&x"(high) : "x"(a));
-  int64_t bytes = low[0]; __builtin_memcpy(&r, &bytes, 8); return r;"""
+_NARROW_EIGHT = """typedef int64_t pair __attribute__((vector_size(16))); pair low, high;
+  static const int64_t picks[4] __attribute__((aligned(32))) = {{{0}, 0, {0}, 0}};
+  __asm__("vpshufb %3, %2, %t0\\n\\tvextracti128 $1, %t0, %1\\n\\tvpunpckl{1} %1, %0, %0"
+          : "=x"(low), "=x"(high) : "x"(a), "m"(picks));
+  __builtin_memcpy(&r, &low, sizeof r); return r;"""
+_NARROWINGS = {1: ("vpmovdb", "0x0c080400", "dq"), 2: ("vpmovdw", "0x0d0c090805040100", "qdq")}
+"""By the result's size: AVX-512's instruction, and for AVX2 the bytes to pick from each half and how to join them."""
 
 
 def conversion(isa: InstructionSet, source: DType, target: DType, width: int) -> str | None:
     """Statements that return a converted vector in the variable r, if the compiler's own would be slow."""
-    if isa.architecture != "x86_64" or width not in (8, 16) or 4 * width > isa.vector_bytes:
+    size = width * max(source.itemsize, target.itemsize)
+    if isa.architecture != "x86_64" or not 32 <= size <= isa.vector_bytes:
         return None
-    if source.name == "int32" and target.name in ("int8", "uint8"):
-        return _unary("vpmovdb") if width == 16 else _NARROW_EIGHT
+    if source.name == "int32" and target.kind in "iu" and target.itemsize < 4:
+        name, *picks = _NARROWINGS[target.itemsize]
+        return _unary(name) if width == 16 else _NARROW_EIGHT.format(*picks)
     name = _CONVERSIONS.get((source.name, target.name))
     return name and (_WIDEN_EIGHT.format(name) if source.itemsize * width == 8 else _unary(name))
 
@@ -150,6 +168,9 @@ DOT = {
           : "+v"(a), "=&v"(t) : "v"(b), "v"(c), "v"({one}));
   return a;""",
     "vpmaddwd": """{0} t;
+  __asm__("vpmaddwd %3, %2, %1\\n\\tvpaddd %1, %0, %0" : "+v"(a), "=&v"(t) : "v"(b), "v"(c));
+  return a;""",
+    "vpmaddwd_bytes": """{0} t;
   __asm__("vpmaddwd %3, %2, %1\\n\\tvpaddd %1, %0, %0" : "+v"(a), "=&v"(t) : "v"(({1})b >> 8), "v"(({2})c >> 8));
   __asm__("vpmaddwd %3, %2, %1\\n\\tvpaddd %1, %0, %0"
           : "+v"(a), "=&v"(t) : "v"(({1})b & 255), "v"(({2})(({1})c << 8) >> 8));

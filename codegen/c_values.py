@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Attribute, SSAValue
 
+from ..dialects.apu import DOT_INSTRUCTIONS
 from ..dialects.numbers import format_number
 from ..dialects.tensors import dtype_of, size_of
 from ..mapping.space import DType
@@ -185,8 +186,11 @@ class Values:
             words = (self.name(CType(np.dtype(kind), 2 * type.width)) for kind in (np.uint16, np.int16))
             body = tables.DOT[using].format(name, *words, one=self.literal(np.int32(0x10001), type))
         else:
-            factor = "int8_t" if using == "sdot" else "uint8_t"
-            products = " + ".join(f"({factor})(b[i] >> {bit}) * (int8_t)(c[i] >> {bit})" for bit in range(0, 32, 8))
+            left, right = map(np.dtype, DOT_INSTRUCTIONS[using])
+            products = " + ".join(
+                f"({scalar_name(left)})(b[i] >> {bit}) * ({scalar_name(right)})(c[i] >> {bit})"
+                for bit in range(0, 32, 8 * left.itemsize)
+            )
             body = self._each_lane(f"a[i] + {products}", type)
         return f"{self._helper(f'{using}_{type.tag}', type, [type] * 3, body)}({', '.join(arguments)})"
 

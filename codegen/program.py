@@ -15,7 +15,7 @@ class Kernel:
 
     name: str
     source: str
-    """C that needs at most headers of runtime/c. Equal kernels have equal names and sources, whichever nodes they came from."""
+    """C that needs at most headers of runtime/c. Equal kernels have equal names and sources, whatever their nodes."""
     blocks: int
     scratch_bytes: int
     inputs: tuple[Tensor, ...]

@@ -70,21 +70,29 @@ class LoadPackedOp(AccessOp):
     ARGUMENTS: ClassVar[int | None] = 1
 
     def check(self) -> None:
-        fits = dtype_of(self.values[0]).itemsize == 1 and dtype_of(self.result) == np.int32
+        fits = dtype_of(self.values[0]).itemsize < 4 and dtype_of(self.result) == np.int32
         require(fits and self.stride is None and self.first is None, "it reads whole groups of bytes into i32")
 
     def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
-        words = operands[0][self.position(operands) :][: 4 * size_of(self.result)].view(np.int32)
+        words = operands[0][self.position(operands) :][: 4 // operands[0].itemsize * size_of(self.result)].view(
+            np.int32
+        )
         return (words.copy() if self.lanes > 1 else words[0, ...].copy(),)
 
 
-DOT_INSTRUCTIONS = {"vpdpbusd": np.uint8, "vpmaddubsw": np.uint8, "vpmaddwd": np.uint8, "sdot": np.int8}
-"""The ways to multiply bytes by signed bytes, with the type that each takes for the first factor."""
+DOT_INSTRUCTIONS = {
+    "vpdpbusd": (np.uint8, np.int8),
+    "vpmaddubsw": (np.uint8, np.int8),
+    "vpmaddwd": (np.int16, np.int16),
+    "vpmaddwd_bytes": (np.uint8, np.int8),
+    "sdot": (np.int8, np.int8),
+}
+"""The ways to multiply narrow integers, with the types of their two factors."""
 
 
 @irdl_op_definition
 class DotOp(LowOp):
-    """Adds to each lane of the first operand the four products of the bytes in that lane of the other two.
+    """Adds to each lane of the first operand the products of the bytes or words in that lane of the other two.
 
     The sum is exact, except that `vpmaddubsw` saturates each pair of products to 16 bits.
     """
@@ -100,8 +108,8 @@ class DotOp(LowOp):
 
     def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
         sums, first, second = operands
-        products = first.view(DOT_INSTRUCTIONS[self.using.data]).astype(np.int32) * second.view(np.int8)
-        pairs = products.reshape(-1, 2, 2).sum(2)
+        left, right = DOT_INSTRUCTIONS[self.using.data]
+        pairs = (first.view(left).astype(np.int64) * second.view(right)).reshape(len(sums), -1, 2).sum(2)
         pairs = pairs.clip(-(2**15), 2**15 - 1) if self.using.data == "vpmaddubsw" else pairs
         return (sums + pairs.sum(1).astype(np.int32),)
 

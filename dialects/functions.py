@@ -101,8 +101,8 @@ FUNCTIONS = {
     )
 }
 
-CONVERSIONS = ("cast", "bitcast")
-"""Functions of one operand whose result type is free."""
+CONVERSIONS = ("cast", "bitcast", "round_to_int")
+"""Functions of one operand whose result type is free. The last is `round` and then `cast`, from float32 to int32."""
 
 
 def evaluate(name: str, dtype: DType, *arrays: Array) -> Array:
@@ -110,7 +110,8 @@ def evaluate(name: str, dtype: DType, *arrays: Array) -> Array:
     if name == "bitcast":
         return arrays[0].view(dtype)
     with np.errstate(all="ignore"):
-        return np.asarray(arrays[0] if name == "cast" else FUNCTIONS[name].meaning(*arrays)).astype(dtype, copy=False)
+        meaning = {"cast": np.asarray, "round_to_int": np.rint}.get(name) or FUNCTIONS[name].meaning
+        return np.asarray(meaning(*arrays)).astype(dtype, copy=False)
 
 
 def apply(name: str, *arguments: Formula | float) -> Formula:

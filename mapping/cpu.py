@@ -203,7 +203,7 @@ class _Search:
         return None if self.tile.slides else next(large, None)
 
     def _with_prefetch(self, loops: list[Loop]) -> list[Loop]:
-        """On the innermost loop whose every iteration takes one stretch of the weights through several tiles of rows."""
+        """On the innermost loop whose iterations each take one stretch of the weights through several row tiles."""
         if (weights := self._weights) is None:
             return loops
         sharing = max((depth for depth, loop in enumerate(loops) if not weights.uses(loop.axis)), default=0)

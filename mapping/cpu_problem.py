@@ -9,10 +9,9 @@ from ..targets.cpu import Cpu
 from .index import Index, Remainder, Variable
 from .layout import Layout
 from .schedule import Axis
-from .space import Apply, Formula, Guard, Lookup, Read, Space, byte_factors, reads
+from .space import Apply, Formula, Guard, Lookup, Read, Space, dot_factors, reads
 from .vectors import CACHE_LINE, lanes_of
-
-MAX_PERIOD = 6
+from .winograd import MAX_PLANES
 
 _INSTRUCTIONS = {"exp": 12, "erf": 30, "tanh": 28, "div": 16, "sqrt": 24}
 """Rough issue slots for a vector; anything else takes one."""
@@ -33,7 +32,7 @@ def _period(name: str, conditions: list[Index]) -> int | None:
     atoms = {atom for condition in conditions if name in condition.variables for atom, _ in condition.terms}
     match [*atoms]:
         case [Variable(size=period)] | [Remainder(Index(terms=[(Variable(), 1)], constant=0), period)]:
-            return period if period <= MAX_PERIOD else None
+            return period if period <= MAX_PLANES else None
         case _:
             return None
 
@@ -106,7 +105,9 @@ class Problem:
     """Vector instructions for each step of the reduction."""
     final_work: int
     """And for each result."""
-    has_byte_factors: bool
+    has_dot_factors: bool
+    cut: frozenset[str]
+    """Dimensions of which this is only a part. Its panels of packed weights must line up with the other parts'."""
 
     @staticmethod
     def of(
@@ -152,7 +153,8 @@ class Problem:
             lanes_of(space, cpu.isa),
             step_work + (not (is_product and space.body.dtype.kind == "f")),
             work(space.body) - step_work,
-            reduction is not None and byte_factors(reduction) is not None,
+            reduction is not None and dot_factors(reduction) is not None,
+            frozenset(name for name, size in parallel.items() if size < space.parallel[name]),
         )
 
     @cached_property

@@ -14,11 +14,13 @@ LATENCY = 4
 MAX_POINTERS = 8
 """Rows whose addresses are not a constant distance apart each need a general register."""
 WAYS = 8
-MAX_WINDOW = 7
+MAX_WINDOW = 9
+MAX_SLIDE = 14
 MAX_BODY = 56
 """Multiply-adds in one piece of straight code. More only cost time in the C compiler."""
 DOT_BYTES = 4
-_DOT_WORK = {"vpmaddubsw": 3}
+_DOT_WORK = {"vpmaddubsw": 2, "vpmaddwd": 1.1}
+"""In slots of the multiplier. These also need a spare register or two, since they do not accumulate."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,9 @@ class RegisterTile:
         return prod(factor for mine, factor in (*factors, *self.expanded) if mine == axis)
 
     def loops(self) -> list[Loop]:
-        steps = [Loop(self.step, self.dot, Tag.UNROLLED)] if self.step and self.steps > 1 else []
-        rows = [Loop(self.row, 1, Tag.UNROLLED)] if self.row and self.rows > 1 else []
+        window = Tag.EXPANDED if self.slides and self.steps > 1 else Tag.UNROLLED
+        steps = [Loop(self.step, self.dot, window)] if self.step and self.steps > 1 else []
+        rows = [Loop(self.row, 1, window)] if self.row and self.rows > 1 else []
         vectors = [Loop(self.lane, self.width, Tag.UNROLLED)] if self.lane and self.vectors > 1 else []
         dot = [Loop(self.step, 1, Tag.DOT)] if self.step and self.dot > 1 else []
         lanes = [Loop(self.lane, 1, Tag.VECTOR)] if self.lane else []
@@ -70,13 +73,18 @@ def _loads(problem: Problem, tile: RegisterTile, access: Access, rows: int, vect
     return count * (vectors if tile.lane and access.uses(tile.lane) else 1) * _access_cost(problem, tile, access)
 
 
+def _dot_instruction(problem: Problem) -> str | None:
+    is_words = any(access.is_reduced and access.itemsize == 2 for access in problem.accesses)
+    return None if not problem.has_dot_factors else problem.cpu.isa.word_dot if is_words else problem.cpu.isa.dot
+
+
 def compute_cycles(problem: Problem, tile: RegisterTile) -> float:
     """For the whole space, if every access hits the first cache."""
     is_across = tile.lane is not None and problem.is_reduced(tile.lane)
     lane_vectors = -(-problem.size(tile.lane) // tile.width) if tile.lane else 1
     others = prod(problem.size(a) for a in tile.axes if not problem.is_reduced(a) and a not in (tile.lane, tile.row))
     bodies = prod(-(-problem.size(axis) // tile.extent(axis)) for axis in tile.axes if problem.is_reduced(axis))
-    step_work = _DOT_WORK.get(problem.cpu.isa.dot or "", 1) if tile.dot > 1 else problem.step_work
+    step_work = _DOT_WORK.get(_dot_instruction(problem) or "", 1) if tile.dot > 1 else problem.step_work
     is_guarded = tile.lane is not None and not problem.guarded.isdisjoint(tile.lane)
     final = problem.final_work + sum(_access_cost(problem, tile, a) for a in problem.accesses if not a.is_reduced)
     final = final * (tile.width if is_guarded else 1) + 12 * is_across
@@ -98,10 +106,11 @@ def _products(problem: Problem, lane: Axis, axes: list[Axis]) -> Iterator[Regist
     shared = [access for access in inner if access.uses(lane)]
     names = [name for name, _ in problem.parallel if not any(access.uses((name,)) for access in shared)]
     step, isa = axes[-1], problem.cpu.isa
-    is_dot = problem.has_byte_factors and isa.dot and inner[1].is_packable and inner[0].lane_stride(lane) == 0
-    is_dot = is_dot and inner[0].offset.stride(step[-1]) == 1 and problem.sizes[step[-1]] % DOT_BYTES == 0
-    dot = DOT_BYTES if is_dot else 1
-    spare = 1 + 2 * (dot > 1 and isa.dot in _DOT_WORK)
+    instruction, group = _dot_instruction(problem), max(1, DOT_BYTES // inner[0].itemsize)
+    is_dot = instruction and inner[1].is_packable and inner[0].lane_stride(lane) == 0
+    dot = group if is_dot and inner[0].offset.stride(step[-1]) == 1 and problem.sizes[step[-1]] % group == 0 else 1
+    spare = 1 + (int(_DOT_WORK.get(instruction or "", 0)) if dot > 1 else 0)
+    must_divide = not problem.cut.isdisjoint(lane) and any(access.is_packable for access in shared)
     trips = problem.size(step) // dot
     for row in dict.fromkeys([tuple(names), *problem.collapsed(names)[-1:]]):
         rest = [name for name, _ in problem.parallel if name not in row]
@@ -110,6 +119,8 @@ def _products(problem: Problem, lane: Axis, axes: list[Axis]) -> Iterator[Regist
         is_regular = all(a.offset.stride(row[-1]) is not None for a in inner) if row else True
         is_regular = is_regular and all(_runs_on(problem, access, row) for access in inner)
         for vectors in range(1, min(-(-problem.size(lane) // problem.lanes), 8) + 1):
+            if must_divide and vectors > 1 and problem.size(lane) % (vectors * problem.lanes):
+                continue
             most = min((isa.registers - spare) // vectors - 1, problem.size(row), 16 if is_regular else MAX_POINTERS)
             most = min(most, WAYS) if any(_rows_collide(access, row) for access in inner) else most
             for rows in range(1, most + 1) if lane in order else ():
@@ -135,9 +146,10 @@ def _lanewise(problem: Problem, lane: Axis | None, axes: list[Axis]) -> Iterator
     step = axes[-1] if axes[-1] != lane and problem.size(axes[-1]) <= MAX_WINDOW else None
     steps = problem.size(step) if step else 1
     most_vectors = -(-problem.size(lane) // width) if lane and not problem.is_reduced(lane) and not step else 1
+    # A window's inputs are loaded once each and used at once, so beside the sums only its weights stay in registers.
+    room = problem.cpu.isa.registers - steps - 1 - (problem.step_work > 1)
     for vectors in range(1, min(most_vectors, 4) + 1):
-        room = (problem.cpu.isa.registers - 2 * steps - 1) // vectors
-        for rows in range(1, max(1, min(room, problem.size(row) if row else 1, 8)) + 1):
+        for rows in range(1, max(1, min(room // vectors, problem.size(row) if row else 1, MAX_SLIDE)) + 1):
             yield RegisterTile(tuple(axes), lane, width, vectors, row, rows, step, steps, slides=True)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -180,14 +180,14 @@ def reads(formula: Formula) -> list[Read]:
     return [node for node in formula.walk() if isinstance(node, Read)]
 
 
-def byte_factors(reduction: Reduce) -> tuple[Read, Read] | None:
-    """The two operands of a sum of products of bytes and signed bytes."""
+def dot_factors(reduction: Reduce) -> tuple[Read, Read] | None:
+    """The two operands of an int32 sum of products: of bytes and signed bytes, or of signed 16-bit words."""
     match reduction:
         case Reduce(function="add", body=Apply(function="mul", arguments=(Apply() as left, Apply() as right))):
             first, second = left.arguments[0], right.arguments[0]
             is_widened = left.function == right.function == "cast" and reduction.dtype == np.int32
-            if is_widened and isinstance(first, Read) and isinstance(second, Read):
-                return (first, second) if first.dtype.name in ("int8", "uint8") and second.dtype == np.int8 else None
-            return None
+            fits = (first.dtype.name, second.dtype.name) in (("uint8", "int8"), ("int8", "int8"), ("int16", "int16"))
+            is_read = isinstance(first, Read) and isinstance(second, Read)
+            return cast(tuple[Read, Read], (first, second)) if is_widened and is_read and fits else None
         case _:
             return None

@@ -1,84 +1,195 @@
-"""Winograd's minimal filtering, F(m x m, 3 x 3): a tile of m x m outputs from (m + 2)**2 products a channel, not 9m**2.
+"""Winograd's minimal filtering: along one axis, m outputs of an r-tap window from m + r - 1 products, not m * r.
 
-Y = OUTPUT [(WEIGHTS g WEIGHTS') * (INPUT d INPUT')] OUTPUT'
+    y = OUTPUT [(WEIGHTS w) * (INPUT x)]
+
+The matrices evaluate two polynomials at a few points, and interpolate their product. An image nests one algorithm for
+each axis, and a strided window is the sum of its phases, each of which is a plain one.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from itertools import product
+from math import lcm, prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..targets.cpu import Cpu
+from .integers import sum_bounds
 
-Matrix = tuple[tuple[float, ...], ...]
+POINTS = (0, 1, -1, 2, -2, Fraction(1, 2), Fraction(-1, 2))
+"""With infinity. The last two cost much accuracy, so they are used only where a single axis is transformed."""
+WHOLE_POINTS = 5
+MAX_PLANES = 9
+"""Along one axis. A transform's code grows with their square."""
+MEMORY_BYTES_PER_CYCLE = 4.5
+"""For weights, which are read once a run and so come from far away."""
+
+Matrix = tuple[tuple[Fraction, ...], ...]
 
 
 @dataclass(frozen=True)
-class Transforms:
+class Algorithm:
+    """For one axis. Each product belongs to a plane: a row of `input` and `weights`, and a column of `output`."""
+
+    stride: int
     input: Matrix
     weights: Matrix
     output: Matrix
+    twins: tuple[object, ...]
+    """Equal for the planes of opposite points, whose sum and difference serve all outputs."""
+    scale: int = 1
+    """The outputs are this many times the true ones."""
+
+    @property
+    def tile(self) -> int:
+        return len(self.output)
+
+    @property
+    def planes(self) -> int:
+        return len(self.input)
+
+    @property
+    def reach(self) -> int:
+        """How many inputs a tile reads."""
+        return len(self.input[0])
 
 
-TRANSFORMS = {
-    2: Transforms(
-        input=((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
-        weights=((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
-        output=((1, 1, 1, 0), (0, 1, -1, -1)),
-    ),
-    4: Transforms(
-        input=(
-            (4, 0, -5, 0, 1, 0),
-            (0, -4, -4, 1, 1, 0),
-            (0, 4, -4, -1, 1, 0),
-            (0, -2, -1, 2, 1, 0),
-            (0, 2, -1, -2, 1, 0),
-            (0, 4, 0, -5, 0, 1),
-        ),
-        weights=(
-            (1 / 4, 0, 0),
-            (-1 / 6, -1 / 6, -1 / 6),
-            (-1 / 6, 1 / 6, -1 / 6),
-            (1 / 24, 1 / 12, 1 / 6),
-            (1 / 24, -1 / 12, 1 / 6),
-            (0, 0, 1),
-        ),
-        output=((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
-    ),
-}
-"""By the size of the output tile. They interpolate at 0, 1, -1, (2, -2) and infinity."""
-
-MEMORY_BYTES_PER_CYCLE = 3.5
-"""For weights, which are read once a run and so come from far away."""
+def _monic(roots: Sequence[Fraction], terms: int) -> list[Fraction]:
+    """The coefficients of the polynomial with these roots, lowest first."""
+    coefficients = [Fraction(1)] + [Fraction(0)] * (terms - 1)
+    for root in roots:
+        coefficients = [lower - root * same for lower, same in zip([0, *coefficients], coefficients, strict=False)]
+    return coefficients
 
 
-def transform_weights(weights: NDArray[Any], tile: int) -> NDArray[Any]:
-    """From [3, 3, c, k] to [tile + 2, tile + 2, c, k]."""
-    matrix = np.array(TRANSFORMS[tile].weights)
-    both = np.kron(matrix, matrix).astype(weights.dtype)
-    # Plain sums rather than BLAS, whose rounding differs between machines and thread counts.
-    taps = np.ascontiguousarray(weights).reshape(9, *weights.shape[2:])
-    planes = np.zeros((len(both), *taps.shape[1:]), weights.dtype)
-    for plane, tap in zip(*np.nonzero(both), strict=True):
-        planes[plane] += both[plane, tap] * taps[tap]
-    return planes.reshape(tile + 2, tile + 2, *taps.shape[1:])
+def _unit(position: int, size: int) -> list[Fraction]:
+    return [Fraction(other == position) for other in range(size)]
 
 
-def best_tile(images: int, height: int, width: int, channels: int, filters: int, cpu: Cpu) -> int | None:
-    """The output tile that is estimated to be quickest in float32, or None if the direct convolution is."""
-    lanes = cpu.isa.vector_bytes // 4
-    channel_vectors, filter_vectors = -(-channels // lanes), -(-filters // lanes)
+def _planes(tile: int, taps: int) -> Iterator[tuple[list[Fraction], list[Fraction], list[Fraction], object]]:
+    """For a window with no stride: each plane's factors for the inputs, weights and outputs, and its twin's mark."""
+    size = tile + taps - 1
+    if min(tile, taps) == 1:
+        yield from ((_unit(n, size), _unit(n % taps, taps), _unit(n % tile, tile), n) for n in range(size))
+        return
+    points = [Fraction(point) for point in POINTS[: size - 1]]
+    for point in points:
+        others = [other for other in points if other != point]
+        weights = [point**power / prod(point - other for other in others) for power in range(taps)]
+        yield _monic(others, size), weights, [point**power for power in range(tile)], abs(point)
+    yield _monic(points, size), _unit(taps - 1, taps), _unit(tile - 1, tile), None
 
-    def products(positions: int, planes: int) -> float:
-        arithmetic = positions * planes * channels * max(2, filter_vectors) / 2 * (1 + 2 / positions)
-        loading = planes * channels * filters * 4 / MEMORY_BYTES_PER_CYCLE
-        return max(arithmetic, loading) + min(arithmetic, loading) / 8
 
-    def cycles(tile: int | None) -> float:
-        if tile is None:
-            return products(images * height * width, 9)
-        tiles, planes = images * -(-height // tile) * -(-width // tile), (tile + 2) ** 2
-        return 1.1 * products(tiles, planes) + tiles * planes * (channel_vectors + filter_vectors) * (tile + 2) + 3000
+def points_needed(tile: int, taps: int, stride: int) -> int:
+    return 0 if tile == 1 else tile + -(-taps // stride) - 2
 
-    return min((None, *TRANSFORMS), key=cycles)
+
+@cache
+def algorithm(tile: int, taps: int, stride: int, is_whole: bool = False) -> Algorithm:
+    """With `is_whole`, the weights are scaled to integers, and kept small by leaving factors to the output."""
+    planes: list[tuple[list[Fraction], list[Fraction], list[Fraction], object]] = []
+    for phase in range(min(stride, taps)):
+        for inputs, weights, outputs, twin in _planes(tile, len(range(phase, taps, stride))):
+            row, factors = [Fraction(0)] * ((tile - 1) * stride + taps), [Fraction(0)] * taps
+            row[phase::stride], factors[phase::stride] = inputs, weights
+            planes.append((row, factors, outputs, (phase, twin)))
+    scale = lcm(*(factor.denominator for _, weights, _, _ in planes for factor in weights)) if is_whole else 1
+    for _, weights, outputs, _ in planes:
+        weights[:] = [factor * scale for factor in weights]
+        while sum(map(abs, weights)) > 15 and not any(factor % 2 for factor in weights):
+            weights[:], outputs[:] = [factor / 2 for factor in weights], [factor * 2 for factor in outputs]
+    inputs, weights, outputs, twins = zip(*planes, strict=True)
+    matrices = tuple(map(tuple, inputs)), tuple(map(tuple, weights)), tuple(zip(*outputs, strict=True))
+    return Algorithm(stride, *matrices, twins, scale)
+
+
+def transform(matrices: Sequence[Matrix], array: NDArray[Any]) -> NDArray[Any]:
+    """Multiply each leading axis by its matrix. These are plain sums, as BLAS rounds differently on each machine."""
+    for axis, matrix in enumerate(matrices):
+        columns = np.moveaxis(array, axis, 0)
+        rows = np.zeros((len(matrix), *columns.shape[1:]), array.dtype)
+        for row, factors in zip(rows, np.array(matrix, float).astype(array.dtype), strict=True):
+            for column in np.flatnonzero(factors):
+                np.add(row, np.multiply(columns[column], factors[column]), out=row)
+        array = np.moveaxis(rows, 0, axis)
+    return array
+
+
+def _gain(matrices: Sequence[Matrix]) -> Fraction:
+    """How much larger than its operand's a transform's values can be."""
+    return prod((max(sum(map(abs, row)) for row in matrix) for matrix in matrices), start=Fraction(1))
+
+
+def unscaling(algorithms: Sequence[Algorithm]) -> tuple[int, int]:
+    """A factor and a right shift that divide an int32 by the algorithms' scale, even if it has wrapped around."""
+    scale = prod(each.scale for each in algorithms)
+    shift = (scale & -scale).bit_length() - 1
+    return (pow(scale >> shift, -1, 2**32) + 2**31) % 2**32 - 2**31, shift
+
+
+def is_exact(algorithms: Sequence[Algorithm], weights: NDArray[np.int8], bytes: np.dtype[Any]) -> bool:
+    """Whether any bytes of this type, convolved with these weights in int16 planes, give the true sums.
+
+    The products add up to the scale times the true sum, modulo 2**32. The scale's odd part has an inverse there, so
+    the true sum survives if it fits in the bits that the shift leaves.
+    """
+    largest = max(
+        map(abs, sum_bounds(weights.reshape(-1, weights.shape[-1]), np.iinfo(bytes).min, np.iinfo(bytes).max))
+    )
+    operands = max(255 * _gain([each.input for each in algorithms]), 128 * _gain([a.weights for a in algorithms]))
+    return operands < 2**15 and largest << unscaling(algorithms)[1] < 2**31
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution, as far as the choice of an algorithm needs it."""
+
+    images: int
+    positions: tuple[int, ...]
+    taps: tuple[int, ...]
+    strides: tuple[int, ...]
+    channels: int
+    filters: int
+    is_integer: bool
+
+    def tilings(self) -> Iterator[tuple[int, ...]]:
+        most = WHOLE_POINTS if self.is_integer or sum(taps > 1 for taps in self.taps) > 1 else len(POINTS)
+
+        def tiles(taps: int, stride: int) -> list[int]:
+            fitting = [tile for tile in (2, 3, 4, 6) if taps > stride and points_needed(tile, taps, stride) <= most]
+            return [1, *(tile for tile in fitting if algorithm(tile, taps, stride).planes <= MAX_PLANES)]
+
+        for tiling in product(*map(tiles, self.taps, self.strides)):
+            if max(tiling) > 1 and max(each.planes for each in self.algorithms(tiling)) <= MAX_PLANES:
+                yield tiling
+
+    def algorithms(self, tiling: Sequence[int]) -> list[Algorithm]:
+        return [algorithm(*axis, self.is_integer) for axis in zip(tiling, self.taps, self.strides, strict=True)]
+
+    def cycles(self, tiling: Sequence[int] | None, cpu: Cpu) -> float:
+        """An estimate, for the direct convolution if there is no tiling."""
+        lanes = cpu.isa.vector_bytes // 4
+        channel_vectors, filter_vectors = -(-self.channels // lanes), -(-self.filters // lanes)
+
+        def products(rows: int, planes: int, itemsize: int, per_cycle: float) -> float:
+            arithmetic = rows * planes * self.channels * max(2, filter_vectors) / per_cycle * (1 + 1 / rows)
+            loading = planes * self.channels * self.filters * itemsize / MEMORY_BYTES_PER_CYCLE
+            return max(arithmetic, loading) + min(arithmetic, loading) / 8
+
+        if tiling is None:
+            kind = (1, 4 if cpu.isa.dot == "vpmaddubsw" else 8) if self.is_integer else (4, 2)
+            return products(self.images * prod(self.positions), prod(self.taps), *kind)
+        tiles = self.images * prod(-(-size // tile) for size, tile in zip(self.positions, tiling, strict=True))
+        planes = prod(each.planes for each in self.algorithms(tiling))
+        transforms = tiles * planes * (channel_vectors / (1 + self.is_integer) + filter_vectors) * 4
+        return 1.1 * products(tiles, planes, *((2, 3.8) if self.is_integer else (4, 2))) + transforms + 3000
+
+
+def worthwhile_tilings(layer: Layer, cpu: Cpu) -> list[tuple[int, ...]]:
+    """The output tiles that are estimated to beat the direct convolution, the quickest first."""
+    cycles = {tiling: layer.cycles(tiling, cpu) for tiling in layer.tilings()}
+    return sorted((tiling for tiling in cycles if cycles[tiling] < layer.cycles(None, cpu)), key=cycles.__getitem__)

@@ -23,6 +23,7 @@ from ..dialects.graph import (
     CastOp,
     Computation,
     ConcatOp,
+    ContractionOp,
     ElementwiseOp,
     PadOp,
     ReduceOp,
@@ -30,6 +31,7 @@ from ..dialects.graph import (
     ReshapeOp,
     ViewOp,
 )
+from ..dialects.graph.integer import is_byte
 from ..dialects.graph.winograd import WinogradOp
 from ..dialects.kernel import CompiledStageOp, KernelOp
 from ..dialects.locations import fused_location
@@ -71,6 +73,10 @@ def _in_step(op: Operation, operand: SSAValue) -> bool:
     return isinstance(op, ElementwiseOp) and shape_of(operand) == op.shape
 
 
+def _widens(op: Operation) -> bool:
+    return isinstance(op, CastOp) and dtype_of(op.inputs[0]).itemsize < dtype_of(op.result).itemsize
+
+
 def _anchors(ops: list[Computation]) -> dict[Operation, Operation]:
     """For each op that could be in the epilogue of a reduction, the latest such reduction."""
     anchors: dict[Operation, Operation] = {}
@@ -85,7 +91,7 @@ def _anchors(ops: list[Computation]) -> dict[Operation, Operation]:
         ]
         if isinstance(op, ReducingOp | WinogradOp):
             anchors[op] = op
-        elif followed:
+        elif followed and not (_widens(op) and is_byte(op.inputs[0])):  # Bytes are the cheapest place to stop.
             anchors[op] = max(followed, key=order.__getitem__)
     return anchors
 
@@ -108,8 +114,9 @@ def _can_join(op: Computation, readings: list[Reading], anchor: Operation | None
         return False
     if isinstance(op, ViewOp):
         return all(_stays_regular(op, reading) for reading in readings)
-    if isinstance(op, CastOp) and dtype_of(op.inputs[0]).itemsize < dtype_of(op.result).itemsize and anchor is None:
-        return True  # Widening a value as it is loaded is cheaper than loading the wide one.
+    is_factor = any(each.at is not None and isinstance(each.group.anchor, ContractionOp) for each in readings)
+    if _widens(op) and anchor is None and not is_factor:
+        return True  # Outside a product, widening a value as it is loaded is cheaper than loading the wide one.
     if len({reading.group for reading in readings}) > 1:
         return False
     use = max(reading.use for reading in readings)

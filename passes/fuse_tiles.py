@@ -86,7 +86,7 @@ class _Grouping:
 def _groups(kernels: list[KernelOp], cpu: Cpu) -> list[Group]:
     """The largest results have the most to gain, and go first. Small ones gain only by sharing a large operand."""
     grouping = _Grouping(kernels, cpu)
-    for kernel in sorted(reversed(kernels), key=lambda kernel: -grouping.parts[kernel].bytes):
+    for kernel in sorted(kernels[::-1], key=lambda kernel: -grouping.parts[kernel].bytes):
         part = grouping.parts[kernel]
         if part.bytes > cpu.l1_bytes / 2 or part.operand_bytes(part.shape, ()) > cpu.l2_bytes / 2:
             grouping.try_merging(kernel)

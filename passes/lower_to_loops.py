@@ -26,7 +26,7 @@ from ..errors import ModelError
 from .lowering import mla as mla  # registers its lowering
 from .lowering import ordered as ordered  # registers its lowerings
 from .lowering.builder import LoopBuilder
-from .lowering.dot import is_pair_safe
+from .lowering.dot import has_safe_pairs
 from .lowering.kernels import KernelFunction, lower_op
 
 
@@ -35,7 +35,7 @@ def _name(op: Operation, buffers: Sequence[SSAValue]) -> str:
     numbers: dict[SSAValue, int] = {}
     facts: list[object] = [str(buffer.type) for buffer in buffers]
     for value in free_values([op]):
-        facts.append((str(value.type), repr(splat_value(value)), is_pair_safe(value)))
+        facts.append((str(value.type), repr(splat_value(value)), has_safe_pairs(value)))
     for inner in op.walk():
         settings = {
             name: str(value) for name, value in (inner.properties | inner.attributes).items() if name != "stage"

@@ -28,7 +28,7 @@ _INNER = (Tag.UNROLLED, Tag.VECTOR)
 
 
 def packed_layout(
-    space: Space, mapping: Mapping, names: list[str | None], shape: tuple[int, ...], lanes: int
+    space: Space, mapping: Mapping, names: list[str | None], shape: tuple[int, ...], itemsize: int, lanes: int
 ) -> Layout:
     """Parallel axes, then reduced ones, then a panel's lanes, then the bytes of a dot product."""
     sizes, inner = list(shape), list[tuple[int, int]]()
@@ -38,7 +38,7 @@ def packed_layout(
         if axis is None or axis[-1] not in names or (tag is Tag.VECTOR and axis[-1] in space.reduced):
             continue
         tiled = (s for loop, s in zip(mapping.loops, spans, strict=True) if loop.axis == axis and loop.tag in _INNER)
-        panel = DOT_BYTES if tag is Tag.DOT else max(tiled)
+        panel = DOT_BYTES // itemsize if tag is Tag.DOT else max(tiled)
         position = names.index(axis[-1])
         # A dot product reads whole vectors, and others are quicker for being aligned.
         width = min(lanes, 1 << (panel - 1).bit_length())
@@ -59,7 +59,7 @@ def _pack(kernel: KernelOp, lanes: int, space: Space, mapping: Mapping) -> None:
             continue
         if (names := packed_axes(space, read)) is None:
             continue
-        type = with_layout(value, packed_layout(space, mapping, names, shape_of(value), lanes))
+        type = with_layout(value, packed_layout(space, mapping, names, shape_of(value), read.dtype.itemsize, lanes))
         if type != value.type:
             assert constant.parent is not None
             constant.parent.insert_op_after(packed := ConstantOp(constant.blob, type), constant)

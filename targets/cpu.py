@@ -21,6 +21,11 @@ class InstructionSet:
     dot: str | None = None
     """The instruction that sums four 8-bit products into each 32-bit lane, if there is one."""
 
+    @property
+    def word_dot(self) -> str | None:
+        """And two 16-bit products."""
+        return "vpmaddwd" if self.architecture == "x86_64" else None
+
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

@@ -1,7 +1,9 @@
 """The two transforms of a Winograd convolution. Between them lies an ordinary batched matmul."""
 
 from abc import ABC
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from fractions import Fraction
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,101 +13,132 @@ from xdsl.irdl import irdl_op_definition, prop_def
 
 from ...mapping.index import Index
 from ...mapping.space import Formula, Reader, choose
-from ...mapping.winograd import TRANSFORMS, Matrix
+from ...mapping.winograd import POINTS, WHOLE_POINTS, Algorithm, Matrix, algorithm, points_needed, transform
 from ..functions import apply
-from ..numbers import IntAttr
-from ..tensors import Array, dtype_of, require, shape_of, tensor_type
+from ..numbers import IntsAttr
+from ..tensors import Array, Shape, dtype_of, require, shape_of, tensor_type
 from .movement import UnaryOp
 
+Term = tuple[Fraction, Formula]
+Groups = Iterable[tuple[int, Hashable]]
+"""A matrix's columns, each with the mark of the group in which it is summed first."""
 
-def _combination(row: Sequence[float], values: Sequence[Formula]) -> Formula:
-    terms = sorted(
-        ((factor, value) for factor, value in zip(row, values, strict=True) if factor), key=lambda t: t[0] != 1
-    )
-    (_, total), *others = terms  # Every row has a 1.
+
+def _sum(terms: Sequence[Term]) -> Formula:
+    (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if factor == 1 else apply("mul", total, float(factor))
     for factor, value in others:
-        total = (
-            apply("fma", value, factor, total)
-            if abs(factor) != 1
-            else apply("add" if factor > 0 else "sub", total, value)
-        )
+        if abs(factor) == 1:
+            total = apply("add" if factor > 0 else "sub", total, value)
+        elif value.dtype.kind == "f":
+            total = apply("fma", value, float(factor), total)
+        else:
+            total = apply("add" if factor > 0 else "sub", total, apply("mul", value, float(abs(factor))))
     return total
 
 
-def _times(matrix: Matrix, row: Index, value: Callable[[int], Formula]) -> Formula:
-    """One element of a matrix times a vector. The guards vanish where a mapping expands the row's dimension."""
-    values = [value(column) for column in range(len(matrix[0]))]
+def _combination(row: Sequence[Fraction], values: Sequence[Formula], groups: Groups) -> Formula:
+    """Each group is summed apart and without its common factor, so that other rows find the same sum at hand."""
+    grouped: dict[Hashable, list[Term]] = defaultdict(list)
+    for column, mark in groups:
+        grouped[mark] += [(row[column], values[column])] if row[column] else []
+    sums: list[Term] = []
+    for terms in filter(None, grouped.values()):
+        common = min((factor for factor, _ in terms), key=abs)
+        is_whole = all(factor % common == 0 for factor, _ in terms)
+        common = common if is_whole or values[0].dtype.kind == "f" else Fraction(1)
+        sums.append((common, _sum([(factor / common, value) for factor, value in terms])))
+    return _sum(sums)
 
-    return choose(row, range(len(matrix)), lambda number: _combination(matrix[number], values))
 
-
-def _sandwich(matrix: Matrix, i: Index, j: Index, value: Callable[[int, int], Formula]) -> Formula:
-    return _times(matrix, i, lambda row: _times(matrix, j, lambda column: value(row, column)))
+def _transformed(axes: Sequence[tuple[Matrix, Groups, Index]], value: Callable[..., Formula]) -> Formula:
+    """One element of a tile with each axis multiplied by its matrix. The guards vanish where a mapping expands it."""
+    if not axes:
+        return value()
+    (matrix, groups, row), *inner = axes
+    values = [_transformed(inner, lambda *at, column=column: value(column, *at)) for column in range(len(matrix[0]))]
+    return choose(row, range(len(matrix)), lambda number: _combination(matrix[number], values, groups))
 
 
 class WinogradOp(UnaryOp, ABC):
-    tile = prop_def(IntAttr)
+    """Each list has a number for each spatial axis. Integers wrap, and take the algorithms with whole weights."""
 
-    def _require_floats(self, rank: int) -> None:
-        require(self.tile.data in TRANSFORMS, f"the tile must be {' or '.join(map(str, TRANSFORMS))}")
-        fits = dtype_of(self.input).kind == "f" and len(shape_of(self.input)) == rank
-        require(fits, f"{self.name} takes floats of rank {rank}")
+    tile = prop_def(IntsAttr)
+    window = prop_def(IntsAttr)
+    strides = prop_def(IntsAttr)
+
+    def __init__(self, input: SSAValue, tile: Shape, window: Shape, strides: Shape, shape: Shape | None = None):
+        asked = None if shape is None else tensor_type(shape, dtype_of(input))
+        super().__init__([input], asked, tile=IntsAttr(tile), window=IntsAttr(window), strides=IntsAttr(strides))
+
+    @property
+    def algorithms(self) -> list[Algorithm]:
+        lists, kind = (self.tile.data, self.window.data, self.strides.data), dtype_of(self.input).kind
+        require(kind in "fi", f"{self.name} takes floats or signed integers")
+        require(len({*map(len, lists)}) == 1, "tile, window and strides need as many numbers each")
+        axes, most = list(zip(*lists, strict=True)), len(POINTS) if kind == "f" else WHOLE_POINTS
+        is_known = all(0 < min(axis) <= max(axis) <= 16 and points_needed(*axis) <= most for axis in axes)
+        require(is_known, f"there is no algorithm for a tile of {lists[0]} with a window of {lists[1]}")
+        return [algorithm(*axis, kind == "i") for axis in axes]
 
 
 @irdl_op_definition
 class WinogradInputOp(WinogradOp):
-    """From a padded image [n, y * tile + 2, x * tile + 2, c] to [tile + 2, tile + 2, n, y, x, c]."""
+    """From a padded image [n, *spatial, c] to [*planes, n, *tiles, c]."""
 
     name = "graph.winograd_input"
 
-    def __init__(self, input: SSAValue, tile: int):
-        super().__init__([input], tile=IntAttr(tile))
-
     def infer(self) -> TensorType:
-        self._require_floats(4)
-        (n, height, width, channels), tile = shape_of(self.input), self.tile.data
-        require(all(size > 2 and (size - 2) % tile == 0 for size in (height, width)), "the image must hold whole tiles")
-        shape = (tile + 2, tile + 2, n, (height - 2) // tile, (width - 2) // tile, channels)
-        return tensor_type(shape, dtype_of(self.input))
+        algorithms, shape = self.algorithms, shape_of(self.input)
+        require(len(shape) == len(algorithms) + 2, f"the operand must have rank {len(algorithms) + 2}")
+        steps = [divmod(size - a.reach, a.tile * a.stride) for size, a in zip(shape[1:-1], algorithms, strict=True)]
+        require(all(count >= 0 and not rest for count, rest in steps), "the image must hold whole tiles")
+        tiles = (shape[0], *(count + 1 for count, _ in steps), shape[-1])
+        return tensor_type((*(each.planes for each in algorithms), *tiles), dtype_of(self.input))
 
     def evaluate(self, *arrays: Array) -> Array:
-        tile = self.tile.data
-        matrix = np.array(TRANSFORMS[tile].input, arrays[0].dtype)
-        tiles = sliding_window_view(arrays[0], (tile + 2, tile + 2), (1, 2))[:, ::tile, ::tile]
-        return np.einsum("ia,jb,nyxcab->ijnyxc", matrix, matrix, tiles, optimize=True)
+        algorithms, rank = self.algorithms, len(self.tile.data)
+        tiles = sliding_window_view(arrays[0], [each.reach for each in algorithms], tuple(range(1, rank + 1)))
+        tiles = tiles[:, *(slice(None, None, each.tile * each.stride) for each in algorithms)]
+        return transform([each.input for each in algorithms], np.moveaxis(tiles, range(-rank, 0), range(rank)))
 
     def element(self, at: Sequence[Index], *operands: Reader) -> Formula:
-        (i, j, n, y, x, c), tile = at, self.tile.data
-        return _sandwich(TRANSFORMS[tile].input, i, j, lambda a, b: operands[0]([n, y * tile + a, x * tile + b, c]))
+        algorithms, (n, *tiles, c) = self.algorithms, at[len(self.tile.data) :]
+        corners = [tile * each.tile * each.stride for tile, each in zip(tiles, algorithms, strict=True)]
+        # The rows of opposite points agree in their even terms, and differ by a sign in their odd ones.
+        axes = [
+            (each.input, [(column, column // each.stride % 2) for column in reversed(range(each.reach))], plane)
+            for each, plane in zip(algorithms, at, strict=False)
+        ]
+        return _transformed(axes, lambda *offsets: operands[0]([n, *map(Index.__add__, corners, offsets), c]))
 
 
 @irdl_op_definition
 class WinogradOutputOp(WinogradOp):
-    """From [tile + 2, tile + 2, n, y, x, k] to an image, which may end inside its last tiles."""
+    """From [*planes, n, *tiles, k] to an image, which may end inside its last tiles."""
 
     name = "graph.winograd_output"
 
-    def __init__(self, input: SSAValue, tile: int, shape: Sequence[int]):
-        super().__init__([input], tensor_type(shape, dtype_of(input)), tile=IntAttr(tile))
-
     def infer(self) -> TensorType:
-        self._require_floats(6)
-        require(len(self.shape) == 4, "the result must have rank 4")
-        (n, height, width, filters), tile = self.shape, self.tile.data
-        expected = (tile + 2, tile + 2, n, -(-height // tile), -(-width // tile), filters)
+        algorithms, shape = self.algorithms, self.shape
+        require(len(shape) == len(algorithms) + 2, f"the result must have rank {len(algorithms) + 2}")
+        tiles = (-(-size // each.tile) for size, each in zip(shape[1:-1], algorithms, strict=True))
+        expected = (*(each.planes for each in algorithms), shape[0], *tiles, shape[-1])
         require(shape_of(self.input) == expected, f"the operand's shape must be {expected}")
-        return tensor_type(self.shape, dtype_of(self.input))
+        return tensor_type(shape, dtype_of(self.input))
 
     def evaluate(self, *arrays: Array) -> Array:
-        matrix = np.array(TRANSFORMS[self.tile.data].output, arrays[0].dtype)
-        tiles = np.einsum("ia,jb,abnyxk->nyixjk", matrix, matrix, arrays[0], optimize=True)
-        n, y, i, x, j, k = tiles.shape
-        return tiles.reshape(n, y * i, x * j, k)[:, : self.shape[1], : self.shape[2]]
+        rank = len(self.tile.data)
+        tiles = transform([each.output for each in self.algorithms], arrays[0])
+        tiles = np.moveaxis(tiles, range(rank), range(2, 2 * rank + 1, 2))
+        image = tiles.reshape(len(tiles), *np.multiply(tiles.shape[1:-1:2], tiles.shape[2::2]), self.shape[-1])
+        return image[tuple(map(slice, self.shape))]
 
     def element(self, at: Sequence[Index], *operands: Reader) -> Formula:
-        (n, y, x, k), tile = at, self.tile.data
-
-        def product(a: int, b: int) -> Formula:
-            return operands[0]([Index.of(a), Index.of(b), n, y // tile, x // tile, k])
-
-        return _sandwich(TRANSFORMS[tile].output, y % tile, x % tile, product)
+        algorithms, (n, *positions, k) = self.algorithms, at
+        tiles = [position // each.tile for position, each in zip(positions, algorithms, strict=True)]
+        axes = [
+            (each.output, list(enumerate(each.twins)), position % each.tile)
+            for each, position in zip(algorithms, positions, strict=True)
+        ]
+        return _transformed(axes, lambda *planes: operands[0]([*map(Index.of, planes), n, *tiles, k]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from math import prod
 
 import numpy as np
@@ -13,7 +14,7 @@ from ...dialects.numbers import WordAttr
 from ...errors import MappingError
 from ...mapping.index import Index, ravel
 from ...mapping.schedule import Tag
-from ...mapping.space import Apply, Formula, Reduce, byte_factors, identity, reads
+from ...mapping.space import Apply, Formula, Reduce, dot_factors, identity, reads
 from ...mapping.vectors import CACHE_LINE
 from .builder import Lanes, value_type
 from .dot import dot_instruction
@@ -100,15 +101,27 @@ class Accumulation:
             return
         steps = [depth for depth in depths if self.loops[depth].tag is Tag.SERIAL]
         unrolled = steps[-1] + 1 if steps else depths[0]
+        expanded = unrolled + len([*takewhile(lambda step: step.tag is Tag.EXPANDED, self.loops[unrolled:])])
 
         def accumulate(inner: Tile) -> None:
             self._store(sums, inner, self._accumulated(self._load(sums, inner), inner))
 
         def register_tile(inner: Tile) -> None:
             self._prefetch(inner)
-            self.walker.walk(range(unrolled, len(self.loops)), inner, accumulate)
+            tiles: list[Tile] = []
+            self.walker.walk(range(unrolled, expanded), inner, tiles.append)
+            # In this order each input of a sliding window serves all its sums at once, and frees its register.
+            for each in sorted(tiles, key=self._first_address) if len(tiles) > 1 else tiles:
+                self.walker.walk(range(expanded, len(self.loops)), each, accumulate)
 
         self.walker.walk(range(depths[0], unrolled), tile, register_tile)
+
+    def _first_address(self, tile: Tile) -> int:
+        """Where a tile's first read lies, among those of the other iterations of some expanded loops."""
+        offsets = (
+            self.elements.offset(self.elements.sources[r.operand], r.indices) for r in reads(self.reduction.body)
+        )
+        return next((tile.point().split(offset)[0].constant for offset in offsets), 0)
 
     def _accumulated(self, sum: SSAValue, tile: Tile) -> SSAValue:
         point, body = tile.point(), self.reduction.body
@@ -126,21 +139,22 @@ class Accumulation:
         return new
 
     def _dot(self, sum: SSAValue, tile: Tile) -> SSAValue:
-        """Four products a lane, from a group of bytes that all lanes share and a packed group for each lane."""
+        """Several products a lane, from a group of four bytes that all lanes share and a packed group for each lane."""
         axis = next(step.name for step in self.loops if step.tag is Tag.DOT)
-        factors, span = byte_factors(self.reduction), tile.spans[axis]
+        factors, span = dot_factors(self.reduction), tile.spans[axis]
         point = Point({**tile.point().indices, axis: span.anywhere("dot")}, tile.lanes)
         words: list[SSAValue] = []
-        for read, lane_stride in zip(factors or (), (0, 4), strict=False):
+        for read, lane_stride in zip(factors or (), (0, span.extent), strict=False):
+            is_group = span.extent * read.dtype.itemsize == INT32.itemsize
             source = self.elements.sources[read.operand]
             first, stride = point.split(self.elements.offset(source, read.indices))
-            if first.stride("~dot") == 1 and span.extent == 4 and (stride == lane_stride or tile.lanes.count == 1):
+            if first.stride("~dot") == 1 and is_group and (stride == lane_stride or tile.lanes.count == 1):
                 at, type = first.substitute({"~dot": Index()}), value_type(INT32, self.width if lane_stride else 1)
                 load = self.build.insert(self.build.indexed(apu.LoadPackedOp, [source.buffer], at, type))
                 words.append(self.build.splat(load.results[0], self.width))
         if factors is None or len(words) < 2 or self.width == 1:
             raise MappingError(
-                f"dot loop {axis} needs four neighbouring bytes, and int8 weights that pack-weights laid out"
+                f"dot loop {axis} needs four neighbouring bytes, and integer weights that pack-weights laid out"
             )
         using = WordAttr(dot_instruction(self.elements.isa, *factors))
         return self.build.insert(apu.DotOp([sum, *words], sum.type, using=using)).results[0]

@@ -91,6 +91,8 @@ def _cast(x: Formula, dtype: DType) -> Formula | None:
     kinds = {x.dtype.kind, dtype.kind}
     if "f" in kinds and len(kinds) > 1 and (x.dtype if dtype.kind == "f" else dtype).itemsize < 4:
         return x.cast(INT32).cast(dtype)
+    if isinstance(x, Apply) and (x.function, x.dtype, dtype) == ("round", FLOAT, INT32):
+        return Apply(dtype, "round_to_int", x.arguments)
     return None
 
 

@@ -81,7 +81,9 @@ class Walker:
             yield tile
             return
         inner = next((other for other in self.loops[depth + 1 :] if other.axis == step.axis), None)
-        is_register_tile = inner is not None and (inner.tile, inner.tag) == (1, Tag.UNROLLED)
+        # An expanded loop with no reduction in it walks the period of a transform, which must stay whole.
+        tags = (Tag.UNROLLED, Tag.EXPANDED) if self.reduced else (Tag.UNROLLED,)
+        is_register_tile = inner is not None and inner.tile == 1 and inner.tag in tags
         pieces = cut(span.extent, step.tile, evenly=is_register_tile and not self.is_reduced(depth))
         trips, start, first = sum(count for count, _ in pieces), span.start, 0
         for count, size in pieces:

@@ -1,29 +1,117 @@
-"""Float Winograd convolutions, with each tile size, whichever the cost model would choose."""
+"""Winograd convolutions, with each tile, whichever the cost model would choose."""
 
 import numpy as np
 import pytest
 
 import afe
 from afe.dialects.graph.winograd import WinogradInputOp, WinogradOp
-from afe.mapping.winograd import TRANSFORMS, transform_weights
+from afe.mapping.winograd import Layer, algorithm, points_needed, transform
 from afe.passes import winograd
+from afe.targets.host import host_cpu
 from support import assert_close, onnxruntime_outputs
 from support.onnx_text import model_of, normal
 from support.pipeline import kernels_of, module_after, nest
 
+needs_words = pytest.mark.skipif(not host_cpu().isa.word_dot, reason="integer Winograd needs a dot product of words")
 
-@pytest.fixture(params=TRANSFORMS)
-def tile(request, monkeypatch):
-    monkeypatch.setattr(winograd, "best_tile", lambda *_: request.param)
+
+@pytest.fixture
+def force(monkeypatch):
+    return lambda *tiles: monkeypatch.setattr(winograd, "worthwhile_tilings", lambda *_: tiles)
+
+
+@pytest.fixture(params=[(2, 2), (4, 4)])
+def tile(request, force):
+    force(request.param)
     return request.param
 
 
-def test_the_transforms_give_a_correlation(tile):
-    image, weights = normal(tile + 2, tile + 2, dtype=np.float64), normal(3, 3, dtype=np.float64)
-    into, out = np.array(TRANSFORMS[tile].input), np.array(TRANSFORMS[tile].output)
-    products = transform_weights(weights[:, :, None, None], tile)[:, :, 0, 0] * (into @ image @ into.T)
-    expected = [[(image[y : y + 3, x : x + 3] * weights).sum() for x in range(tile)] for y in range(tile)]
-    np.testing.assert_allclose(out @ products @ out.T, expected, atol=1e-12)
+def tiles_in(module):
+    return [op.tile.data for op in module.walk() if isinstance(op, WinogradOp)]
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_every_algorithm_gives_a_correlation(is_whole):
+    axes = [axis for axis in np.ndindex(7, 10, 3) if min(axis) and points_needed(*axis) <= (5 if is_whole else 7)]
+    assert {(4, 3, 1), (2, 5, 1), (4, 3, 2)} < {*axes}
+    for tile, taps, stride in axes:
+        each = algorithm(tile, taps, stride, is_whole)
+        x, w = normal(each.reach, dtype=np.float64), normal(taps, 1, dtype=np.float64)[:, 0]
+        found = transform([each.output], transform([each.weights], w[:, None]) * transform([each.input], x[:, None]))
+        np.testing.assert_allclose(found[:, 0] / each.scale, np.correlate(x, w)[::stride], atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("image", "window", "strides", "tile"),
+    [
+        ((9, 10), (3, 3), (2, 2), (2, 4)),
+        ((11, 8), (3, 3), (1, 2), (3, 1)),
+        ((7, 9), (5, 5), (1, 1), (2, 2)),
+        ((6, 7), (2, 2), (1, 1), (4, 3)),
+        ((3, 21), (1, 7), (1, 1), (1, 2)),
+        ((30,), (5,), (1,), (4,)),
+        ((25,), (3,), (1,), (6,)),
+    ],
+)
+def test_other_windows_and_strides(force, image, window, strides, tile):
+    assert tile in Layer(1, image, window, strides, 24, 12, False).tilings()
+    force(tile)
+    feeds, pads = {"x": np.abs(normal(2, 24, *image))}, [size // 2 for size in window] + [0] * len(window)
+    model = model_of(f"y = Conv <pads = {pads}, strides = {[*strides]}> (x, w)", feeds, w=normal(12, 24, *window))
+    module = module_after("winograd", model)
+    assert tiles_in(module) == [tile, tile]
+    compiled, expected = afe.compile(module), onnxruntime_outputs(model, feeds)
+    assert_close(compiled.run(feeds), expected, 3e-5)
+    assert_close(compiled.interpret(feeds), expected, 3e-5)
+
+
+def integer_convolution(x, weights, stride=1):
+    """A model, and numpy's answer."""
+    nodes = f"y = ConvInteger <pads = [1, 1, 1, 1], strides = [{stride}, {stride}]> (x, w)"
+    padded = np.pad(x.astype(np.int64), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::stride, ::stride]
+    return model_of(nodes, {"x": x}, w=weights), np.einsum("ncyxab,kcab->nkyx", windows, weights)
+
+
+@needs_words
+@pytest.mark.parametrize(
+    ("dtype", "stride", "tile"),
+    [(np.uint8, 1, (4, 4)), (np.int8, 1, (4, 2)), (np.uint8, 1, (3, 3)), (np.uint8, 2, (2, 4))],
+)
+def test_bytes_at_their_extremes_are_exact(force, dtype, stride, tile):
+    force(tile)
+    random, limits = np.random.default_rng(0), np.iinfo(dtype)
+    x = random.choice(np.array([limits.min, limits.max], dtype), (1, 40, 10, 13))
+    model, expected = integer_convolution(x, random.choice(np.int8([-128, 127]), (20, 40, 3, 3)), stride)
+    module = module_after("winograd", model)
+    assert tiles_in(module) == [tile, tile]
+    compiled = afe.compile(module)
+    np.testing.assert_array_equal(compiled.run({"x": x})[0], expected)
+    np.testing.assert_array_equal(compiled.interpret({"x": x})[0], expected)
+
+
+@needs_words
+def test_the_padding_of_bytes_holds_their_zero_point(tile):
+    random = np.random.default_rng(0)
+    feeds, weights = (
+        {"x": random.integers(0, 256, (1, 8, 7, 7), np.uint8)},
+        random.integers(-64, 64, (8, 8, 3, 3), np.int8),
+    )
+    nodes = "y = QLinearConv <pads = [1, 1, 1, 1]> (x, one, zero, w, one, none, scale, zero)"
+    model = model_of(nodes, feeds, w=weights, one=1.0, scale=512.0, zero=np.uint8(131), none=np.int8(0))
+    assert tiles_in(module := module_after("winograd", model)) == [tile, tile]
+    assert_close(afe.compile(module).run(feeds), onnxruntime_outputs(model, feeds), 0)
+
+
+@needs_words
+@pytest.mark.parametrize(("channels", "tile"), [(114, (4, 4)), (116, (2, 2))])
+def test_a_sum_that_could_reach_2_to_the_25_takes_a_smaller_tile(force, channels, tile):
+    force((4, 4), (2, 2))
+    x = np.full((1, channels, 4, 4), 255, np.uint8)
+    model, expected = integer_convolution(x, np.full((8, channels, 3, 3), -128, np.int8))
+    module = module_after("winograd", model)
+    assert tiles_in(module) == [tile, tile]
+    np.testing.assert_array_equal(afe.compile(module).run({"x": x})[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +130,7 @@ def test_images_that_end_inside_a_tile(tile, shape, filters, pads, is_nested):
     nodes = f"c = Conv <pads = {pads}> (x, w, b)  y = LeakyRelu (c)"
     model = model_of(nodes, feeds, w=normal(filters, shape[1], 3, 3), b=normal(filters))
     module = module_after("fuse", model)
-    assert [op.tile.data for op in module.walk() if isinstance(op, WinogradOp)] == [tile, tile]
+    assert tiles_in(module) == [tile, tile]
     if is_nested:
         kernels = kernels_of(module)
         first = next(n for n, op in enumerate(kernels) if any(isinstance(part, WinogradInputOp) for part in op.walk()))
@@ -52,7 +140,7 @@ def test_images_that_end_inside_a_tile(tile, shape, filters, pads, is_nested):
     assert_close(compiled.interpret(feeds), expected, 3e-5)
 
 
-@pytest.mark.parametrize("attribute", ["strides = [1, 2]", "dilations = [2, 1]", "group = 2"])
+@pytest.mark.parametrize("attribute", ["strides = [1, 3]", "dilations = [2, 1]", "group = 2"])
 def test_other_convolutions_are_left_alone(tile, attribute):
     weights = normal(8, 4 if "group" in attribute else 8, 3, 3)
     model = model_of(f"y = Conv <{attribute}> (x, w)", {"x": normal(1, 8, 9, 9)}, w=weights)

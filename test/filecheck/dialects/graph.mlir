@@ -67,8 +67,8 @@ func.func @reductions(%x: tensor<1x6x6x4xf32>, %w: tensor<3x3x2x8xf32>, %a: tens
   %sum = graph.reduce %x axes [1, 2] by add : tensor<1x1x1x4xf32>
   %pool = graph.pool %b sizes [2, 1] strides [2, 1] dilations [1, 1] before [1, 0] after [0, 0] by max : tensor<2x4xi8>
   %chances = graph.softmax %x axis 3 : tensor<1x6x6x4xf32>
-  %planes = graph.winograd_input %x tile 2 : tensor<4x4x1x2x2x4xf32>
-  %image = graph.winograd_output %planes tile 2 : tensor<1x3x4x4xf32>
+  %planes = graph.winograd_input %x tile [2, 2] window [3, 3] strides [1, 1] : tensor<4x4x1x2x2x4xf32>
+  %image = graph.winograd_output %planes tile [2, 2] window [3, 3] strides [1, 1] : tensor<1x3x4x4xf32>
   func.return
 }
 
@@ -78,7 +78,7 @@ func.func @reductions(%x: tensor<1x6x6x4xf32>, %w: tensor<3x3x2x8xf32>, %a: tens
 // CHECK-NEXT:   %sum = graph.reduce %x axes [1, 2] by add : tensor<1x1x1x4xf32>
 // CHECK-NEXT:   %pool = graph.pool %b sizes [2, 1] strides [2, 1] dilations [1, 1] before [1, 0] after [0, 0] by max : tensor<2x4xi8>
 // CHECK-NEXT:   %chances = graph.softmax %x axis 3 : tensor<1x6x6x4xf32>
-// CHECK-NEXT:   %planes = graph.winograd_input %x tile 2 : tensor<4x4x1x2x2x4xf32>
-// CHECK-NEXT:   %image = graph.winograd_output %planes tile 2 : tensor<1x3x4x4xf32>
+// CHECK-NEXT:   %planes = graph.winograd_input %x tile [2, 2] window [3, 3] strides [1, 1] : tensor<4x4x1x2x2x4xf32>
+// CHECK-NEXT:   %image = graph.winograd_output %planes tile [2, 2] window [3, 3] strides [1, 1] : tensor<1x3x4x4xf32>
 // CHECK-NEXT:   func.return
 // CHECK-NEXT: }

@@ -155,6 +155,6 @@ func.func @main(%x: tensor<2x3xf32>) {
 
 // CHECK: the image must hold whole tiles
 func.func @main(%x: tensor<1x7x6x4xf32>) {
-  %y = graph.winograd_input %x tile 4 : tensor<6x6x1x1x1x4xf32>
+  %y = graph.winograd_input %x tile [4, 4] window [3, 3] strides [1, 1] : tensor<6x6x1x1x1x4xf32>
   func.return
 }

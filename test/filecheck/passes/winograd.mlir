@@ -13,8 +13,8 @@ func.func @main(%x: tensor<1x56x56x128xf32>) -> tensor<1x56x56x128xf32> {
 }
 
 // CHECK:      %[[PADDED:\w+]] = graph.pad %a before [0, 1, 1, 0]
-// CHECK:      %[[PLANES:\w+]] = graph.winograd_input %[[PADDED]] tile [[TILE:\d]]
+// CHECK:      %[[PLANES:\w+]] = graph.winograd_input %[[PADDED]] tile [[TILE:.\d, \d.]] window [3, 3] strides [1, 1]
 // CHECK:      %[[PRODUCTS:\w+]] = graph.matmul %[[PLANES]], {{.*}} loc("/conv")
-// CHECK-NEXT: graph.winograd_output %[[PRODUCTS]] tile [[TILE]] : tensor<1x56x56x128xf32>
+// CHECK-NEXT: graph.winograd_output %[[PRODUCTS]] tile [[TILE]] window [3, 3] strides [1, 1] : tensor<1x56x56x128xf32>
 
 // SIZE: graph.conv
