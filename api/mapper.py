@@ -9,11 +9,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError, MappingError, TargetError
+from ..errors import MappingError, TargetError
 from ..mapping.accelerator.executable import fit_accelerator
 from ..mapping.accelerator.files import MappingFile, format_mapping_file, read_mapping_file
 from ..mapping.accelerator.layer import Layer
 from ..mapping.accelerator.search import MappedLayer, Mapper, Options
+from ..runtime.folders import replacing_file
 from ..targets.accelerator import Accelerator
 from ..targets.target import Target, load_target
 
@@ -64,7 +65,8 @@ class ModelMapping:
 
     def save(self, path: PathLike) -> None:
         """Write a mapping file, which can be edited and given back."""
-        write_file(Path(path), format_mapping_file(self.mapped).encode())
+        with replacing_file(Path(path)) as file:
+            file.write(format_mapping_file(self.mapped).encode())
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -120,23 +122,6 @@ def map_layers(
     seconds = time.perf_counter() - start
     changes = fit_accelerator(accelerator)[1] if options.cost_model == "executable" else ()
     return ModelMapping(target.name, accelerator, options, tuple(results), seconds, (*changes, *file.warnings(layers)))
-
-
-def write_file(path: Path, contents: bytes) -> None:
-    """A failure leaves an earlier file whole."""
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"cannot write {path}: it is not an ordinary file")
-        final = path.resolve()
-        partial = final.with_name(f".{final.name}.partial")
-        final.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(contents)
-            partial.replace(final)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _accelerator_of(target: Target) -> Accelerator:

@@ -10,8 +10,9 @@ from onnx import ModelProto
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.module import notices
-from ..errors import InputError, ModelError
+from ..errors import ModelError
 from ..passes.pipeline import SIMPLIFY, configured
+from ..runtime.folders import replacing_file
 from .compiler import build_for_host, read_model, run_passes
 from .damage import Damage
 from .export import export_onnx
@@ -31,19 +32,8 @@ class Quantized:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """A failure leaves an earlier file whole."""
-        contents, path = self.to_onnx().SerializeToString(), Path(path)
-        if path.exists() and not path.is_file():
-            raise InputError(f"cannot write {path}: it is not an ordinary file")
-        partial = path.resolve().with_name(f".{path.name}.partial")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(contents)
-                partial.replace(path.resolve())
-            finally:
-                partial.unlink(missing_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from error
+        with replacing_file(Path(path)) as file:
+            file.write(self.to_onnx().SerializeToString())
 
 
 def quantize(

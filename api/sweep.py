@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 from ..errors import InputError
 from ..mapping.accelerator.files import read_mapping_file
 from ..mapping.accelerator.search import Options
+from ..runtime.folders import replacing_file
 from ..targets.target import Target
-from .mapper import ModelMapping, PathLike, accelerator_target, map_layers, write_file
+from .mapper import ModelMapping, PathLike, accelerator_target, map_layers
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -78,7 +79,8 @@ def write_csv(results: Sequence[ModelMapping], path: PathLike) -> None:
         # A spreadsheet would run a name that starts like a formula.
         name = f"'{x.target}" if x.target.startswith(("=", "+", "-", "@", "\t", "\r")) else x.target
         writer.writerow([name, x.latency_cycles, x.energy_pj, x.utilisation, len(x.layers), len(x.unmapped)])
-    write_file(Path(path), text.getvalue().encode())
+    with replacing_file(Path(path)) as file:
+        file.write(text.getvalue().encode())
 
 
 def check_plot(path: PathLike) -> None:
@@ -113,9 +115,8 @@ def write_plot(results: Sequence[ModelMapping], path: PathLike) -> None:
     axes.set(xlabel="estimated latency (cycles)", ylabel="estimated energy (µJ)")
     axes.margins(0.2)
     axes.grid(which="both", alpha=0.2)
-    image = io.BytesIO()
-    figure.savefig(image, format=Path(path).suffix[1:].lower())
-    write_file(Path(path), image.getvalue())
+    with replacing_file(Path(path)) as file:
+        figure.savefig(file, format=Path(path).suffix[1:].lower())
 
 
 def _points(results: Sequence[ModelMapping]) -> list[tuple[float, float, ModelMapping]]:
