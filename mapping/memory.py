@@ -1,11 +1,15 @@
 """Static memory planning: buffers whose lives do not overlap share memory."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 ALIGNMENT = 64
+MAX_ATTEMPTS = 64
+MAX_PLACEMENTS = 10_000
+"""Over all attempts, so that a large model gets fewer of them."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,8 @@ def live_bytes(lives: Sequence[Life]) -> list[int]:
     return changes.cumsum()[:-1].tolist()
 
 
-def plan(lives: Sequence[Life]) -> list[int]:
-    """An offset for each buffer. No one order of placing them is always good, so a few are tried."""
-    if not lives:
-        return []
-    load = live_bytes(lives)
+def _attempts(lives: Sequence[Life], load: Sequence[int]) -> Iterator[list[int]]:
+    """No one order of placing buffers is always good. In each retry, the one that ended up highest goes first."""
     pressure = [max(load[life.first : life.last + 1]) for life in lives]
     priorities = (
         [(-life.size, life.first) for life in lives],
@@ -58,9 +59,21 @@ def plan(lives: Sequence[Life]) -> list[int]:
         [(-peak, life.first) for peak, life in zip(pressure, lives, strict=True)],
         [(-life.size * (life.last - life.first + 1), life.first) for life in lives],
     )
+    orders = deque(sorted(range(len(lives)), key=priority.__getitem__) for priority in priorities)
+    for _ in range(max(len(orders), min(MAX_ATTEMPTS, MAX_PLACEMENTS // len(lives)))):
+        yield (offsets := _place(lives, order := orders.popleft()))
+        highest = max(order, key=lambda number: offsets[number] + lives[number].aligned_size)
+        orders.append([highest, *(number for number in order if number != highest)])
+
+
+def plan(lives: Sequence[Life]) -> list[int]:
+    """An offset for each buffer."""
+    if not lives:
+        return []
+    load = live_bytes(lives)
     plans: list[list[int]] = []
-    for priority in priorities:
-        plans.append(_place(lives, sorted(range(len(lives)), key=priority.__getitem__)))
-        if arena_size(lives, plans[-1]) == max(load):
-            break
+    for offsets in _attempts(lives, load):
+        if arena_size(lives, offsets) == max(load):
+            return offsets
+        plans.append(offsets)
     return min(plans, key=lambda offsets: arena_size(lives, offsets))

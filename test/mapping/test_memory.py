@@ -26,8 +26,8 @@ def test_buffers_that_live_together_are_apart_and_little_is_wasted():
         load = [sum(life.aligned_size for life in lives if life.first <= step <= life.last) for step in steps]
         assert live_bytes(lives) == load
         ratios.append(arena_size(lives, offsets) / max(load))
-    assert min(ratios) == 1
-    assert np.mean(ratios) < 1.02
+    assert 1 == min(ratios) <= max(ratios) < 1.1
+    assert np.mean(ratios) < 1.005
 
 
 def test_a_chain_needs_two_buffers():

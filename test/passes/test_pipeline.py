@@ -19,8 +19,10 @@ from afe.dialects.text import large_blobs, parse_module, print_module, verify
 from afe.passes.pipeline import PASSES
 from afe.runtime.interpreter import interpret
 from afe.targets.target import load_target
+from memory import arena_and_peak
 from support import ROOT, assert_close, model_path, onnxruntime_outputs, random_feeds
 from support.networks import classifier, network
+from workloads import prepare
 
 MODELS = {
     "convolutions": network(
@@ -158,3 +160,11 @@ def test_resnet_runs_wholly_in_kernels(name, tmp_path):
     assert_close(outputs := model.run(feeds), onnxruntime_outputs(model_path(name), feeds), 1e-4)
     model.save(tmp_path)
     np.testing.assert_array_equal(afe.load(tmp_path, threads=1).run(feeds), outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet18", "ppocr-cls", "mobilenetv2-qdq"])
+def test_the_arena_is_within_a_tenth_of_the_live_tensors(name, tmp_path):
+    model_path(name)
+    arena, peak = arena_and_peak(prepare(name, tmp_path), "avx2")
+    assert peak <= arena <= 1.1 * peak
