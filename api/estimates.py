@@ -34,12 +34,12 @@ class Transfer:
 
 @dataclass(frozen=True)
 class LayerEstimate:
-    """One step of an MLA stage, or a whole stage of another back end. Cycles and energy are estimates."""
+    """The launch or one step of an MLA stage, or a whole stage of another back end. Its figures are estimates."""
 
     stage: int
     backend: str
     kind: str
-    """layer, copy or fill on the MLA; else stage."""
+    """launch, layer, copy or fill on the MLA; else stage."""
     nodes: tuple[str, ...]
     cycles: float
     energy_pj: float
@@ -52,6 +52,11 @@ class LayerEstimate:
     transfers: tuple[Transfer, ...] = ()
     counted_cycles: int | None = None
     counted_array_steps: int | None = None
+
+    @property
+    def is_step(self) -> bool:
+        """Whether the model of the accelerator counts it."""
+        return self.kind not in ("stage", "launch")
 
 
 def _layer(plan: Plan, number: int) -> LayerEstimate:
@@ -93,7 +98,8 @@ def _move(plan: Plan, number: int) -> LayerEstimate:
 def _stage(stage: StageOp, target: Target) -> list[LayerEstimate]:
     if isinstance(stage, MlaStageOp):
         plan = Plan(stage, accelerator_of(target))
-        return [(_layer if step.layer else _move)(plan, number) for number, step in enumerate(plan.steps)]
+        launch = LayerEstimate(stage.stage, stage.backend.value, "launch", (), target.rules.launch_cycles, 0.0)
+        return [launch, *((_layer if step.layer else _move)(plan, number) for number, step in enumerate(plan.steps))]
     cycles, energy = estimate_stage(stage, target.rules)
     nodes = dict.fromkeys(name for op in stage.walk() if not isinstance(op, ConstantOp) for name in node_names(op))
     return [LayerEstimate(stage.stage, stage.backend.value, "stage", tuple(nodes), cycles, energy)]
@@ -113,7 +119,7 @@ def layer_estimates(package: Package) -> list[LayerEstimate]:
 def counted_estimates(model: Model, feeds: Feeds) -> list[LayerEstimate]:
     """As `layer_estimates`, with the counts of one run."""
     rows, target = _estimates(model.package)
-    places = [place for place, row in enumerate(rows) if row.kind != "stage"]
+    places = [place for place, row in enumerate(rows) if row.is_step]
     if not places:
         return rows
     with counting(model.native_code().library, len(places)) as counts:

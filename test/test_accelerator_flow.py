@@ -12,14 +12,16 @@ import onnx
 import pytest
 
 import afe
+from afe import dsl
 from afe.api.arrays import random_feeds
 from afe.api.calibration import input_tensors
 from afe.api.compiler import read_model
+from afe.api.estimates import counted_estimates
 from afe.mapping.tessellation import HWC16, Tiling
 from afe.tools.afe import main
-from support import ROOT, model_path
+from support import ROOT, model_path, shared_path
 from support.flow import assert_same_bits, samples, split_model, two_heads
-from support.networks import network
+from support.networks import classifier, network
 from support.oracle import assert_close, onnxruntime_outputs
 
 
@@ -34,6 +36,14 @@ def assert_runs_as_on_the_host(compiled, host, batch):
     expected = [np.concatenate(parts) for parts in zip(*map(host.run, singles), strict=True)]
     assert_same_bits(compiled.run(feeds), expected)
     assert_close(compiled.interpret(feeds), expected, 1e-6)
+
+
+def assert_counts_as_predicted(compiled):
+    """Returns the estimated cycles as a share of the clock's."""
+    steps = [row for row in counted_estimates(compiled, random_feeds(compiled.inputs, 0)) if row.is_step]
+    for step in steps:
+        assert step.transfers and all(link.counted == link.predicted for link in step.transfers), step
+    return sum(step.cycles for step in steps) / sum(step.counted_cycles for step in steps)
 
 
 def test_check_files_hold_each_section(tmp_path, monkeypatch, capsys):
@@ -115,6 +125,69 @@ def test_real_models_on_mlsoc(quantized, batch, backends, outputs):
     assert stage_backends(compiled) == backends
     assert [len(section.tensors) for section in compiled.manifest.stages[1].outputs] == [outputs]
     assert_runs_as_on_the_host(compiled, host, batch)
+    assert assert_counts_as_predicted(compiled) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantized", ["resnet18"], indirect=True, scope="module")
+@pytest.mark.parametrize(
+    "name", ["ascend_like", "edge_tpu_like", "gemm_l1_l3", "meta_prototype", "tesla_npu_like", "tpu_like"]
+)
+def test_resnet_on_zigzags_hardware(quantized, name):
+    path, host = quantized
+    compiled = afe.compile(path, shared_path("zigzag", "hardware", f"{name}.yaml"))
+    assert stage_backends(compiled) == ["ev", "mla", "ev"]
+    assert_runs_as_on_the_host(compiled, host, 1)
+    assert_counts_as_predicted(compiled)
+
+
+@pytest.mark.slow
+def test_a_small_model_on_eyeriss():
+    """Its tiles are so small that ResNet-18 takes a minute."""
+    options = {"calibration": samples(classifier())}
+    compiled = afe.compile(classifier(), shared_path("zigzag", "hardware", "eyeriss_like.yaml"), **options)
+    assert stage_backends(compiled) == ["ev", "mla", "ev"]
+    assert_runs_as_on_the_host(compiled, afe.compile(classifier(), **options), 1)
+    assert_counts_as_predicted(compiled)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantized", ["resnet18"], indirect=True, scope="module")
+def test_a_model_too_large_for_the_top_memory_is_refused(quantized):
+    with pytest.raises(afe.AfeError, match=r"does not fit .* need [\d,]+ bytes .* which has 524,288"):
+        afe.compile(quantized[0], shared_path("zigzag", "hardware", "gemm_l1.yaml"))
+
+
+def test_a_dsl_operator_runs_on_the_mla_and_is_profiled(tmp_path, monkeypatch, capsys):
+    @dsl.register_operator("Dense", domain="test.mla")
+    def dense(x, first, second):
+        hidden = dsl.matmul(x, first)
+        return dsl.matmul(hidden / (dsl.vexp(-hidden) + 1.0), second)
+
+    model = network(
+        "dense (float[24, 32] x) => (float[24, 8] y) { y = test.mla.Dense (x, a, b) }", a=(32, 16), b=(16, 8)
+    )
+    model.opset_import.add(domain="test.mla", version=1)
+    (feeds,) = calibration = samples(model, 1)
+    compiled = afe.compile(model, "mlsoc", calibration=calibration, require="mla")
+    first, second = map(onnx.numpy_helper.to_array, model.graph.initializer)
+    hidden = feeds["x"] @ first
+    assert_close(compiled.run(feeds), [hidden / (np.exp(-hidden) + 1) @ second], 0.03)  # three roundings to 8 bits
+    assert_same_bits(compiled.run(feeds), compiled.interpret(feeds))
+
+    monkeypatch.chdir(tmp_path)
+    compiled.save("package")
+    np.save("x.npy", feeds["x"])
+    assert main(["run", "package", "-i", "x.npy", "--profile"]) == 0
+    printed = capsys.readouterr().out
+    assert re.findall(r"^ +\d  (ev|mla launch|mla layer) ", printed, re.M) == [
+        "ev",
+        "mla launch",
+        *["mla layer"] * 2,
+        "ev",
+    ]
+    assert re.search(r"sram > dram +768 +768$", printed, re.M)  # the int32 sums
+    assert re.search(r"%  +2  \w+ +/y$", printed, re.M)
 
 
 @pytest.mark.slow

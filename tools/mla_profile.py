@@ -53,5 +53,5 @@ def _total(name: str, rows: Sequence[LayerEstimate], is_counted: bool) -> list[s
 
 def format_estimates(rows: Sequence[LayerEstimate]) -> str:
     lines = [line for row in rows for line in _lines(row)]
-    totals = [_total("the MLA", [row for row in rows if row.kind != "stage"], True), _total("in all", rows, False)]
+    totals = [_total("MLA steps", [row for row in rows if row.is_step], True), _total("in all", rows, False)]
     return f"{columns([_HEADINGS, *lines, *totals], right={0, 2, 3, 4, 6, 7})}\n{_NOTE}"

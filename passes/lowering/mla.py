@@ -8,6 +8,7 @@ from xdsl.ir import Block, Region
 
 from ...dialects import mla
 from ...dialects.graph import ConstantOp
+from ...dialects.locations import fused_location
 from ...dialects.mla.form import RANK, is_immediate
 from ...dialects.numbers import IntAttr
 from ...mapping.layout import Layout
@@ -32,6 +33,7 @@ def _(op: mla.MlaStageOp, buffers: Bufferizer) -> None:
             op.operands = [*op.operands, ConstantOp(constant.blob).result]
         if not constant.result.uses:
             block.erase_op(constant)
+    op.location = fused_location(inner for inner in block.ops if not isinstance(inner, ConstantOp))
     buffers.compute(op)
 
 

@@ -41,7 +41,7 @@ def check(build, module, target):
     model = afe.compile(module, target)
     for got, wanted in zip(model.run(build.feeds), expected, strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
-    rows = [row for row in counted_estimates(model, build.feeds) if row.backend == "mla"]
+    rows = [row for row in counted_estimates(model, build.feeds) if row.is_step]
     assert rows
     for row in rows:
         assert [x.counted for x in row.transfers] == [x.predicted for x in row.transfers], row
