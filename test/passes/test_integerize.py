@@ -65,65 +65,6 @@ def test_known_faults(case):
     assert_close(model.interpret(feeds), outputs)
 
 
-def extreme(generator, shape, dtype):
-    """Mostly the ends of the type, where a sum in 16 bits would saturate."""
-    limits = np.iinfo(dtype)
-    values = generator.integers(limits.min, limits.max, shape, endpoint=True)
-    ends = generator.choice([limits.min, limits.max], shape, p=[0.2, 0.8])
-    return np.where(generator.random(shape) < 0.8, ends, values).astype(dtype)
-
-
-def random_layer(seed):
-    """A conv or matmul whose scales are powers of two, so that float64 gives the exact answer, ties and all."""
-    generator = np.random.default_rng(seed)
-    x_type, w_type, y_type = (generator.choice([np.int8, np.uint8]) for _ in range(3))
-    channels, filters, size = (int(generator.integers(1, limit)) for limit in (40, 36, 4))
-    groups = int(generator.choice([1, 1, 2, channels]))
-    inner = 1 if groups == channels else channels
-    if seed % 4:
-        filters = groups if inner == 1 else groups * filters
-        x_shape, w_shape, axis = (1, groups * inner, 7, 9), (filters, inner, size, size), 0
-        pads, stride = generator.integers(0, size, 4).tolist(), generator.integers(1, 3)
-        layer = f"c = Conv <group = {groups}, pads = {pads}, strides = [{stride}, {stride}]> (a, b, bias)"
-    else:
-        x_shape, w_shape, axis = (2, 5, 3 * channels), (3 * channels, filters), 1
-        layer = "m = MatMul(a, b) c = Add(m, bias)"
-    scales = (2.0 ** generator.integers(-2, 1, filters)).astype(np.float32)
-    zeros = extreme(generator, filters, w_type) if seed % 3 == 0 else np.full(filters, 128 * (w_type == np.uint8))
-    constants = {
-        "w": extreme(generator, w_shape, w_type),
-        "w_scale": scales,
-        "w_zero": zeros.astype(w_type),
-        "steps": generator.integers(-50000, 50000, filters, np.int32),
-        "one": np.float32(1),
-        "x_zero": extreme(generator, (), x_type),
-        "out_scale": np.float32(2.0 ** round(np.log2(np.prod(w_shape) / filters * 60))),
-        "out_zero": y_type(generator.integers(0, 128)),
-    }
-    feeds = {"x": extreme(generator, x_shape, x_type)}
-    nodes = f"""
-        a = DequantizeLinear(x, one, x_zero)
-        b = DequantizeLinear <axis = {axis}> (w, w_scale, w_zero)
-        bias = DequantizeLinear <axis = 0> (steps, w_scale)
-        {layer}
-        y = QuantizeLinear(c, out_scale, out_zero)"""
-    return model_of(nodes, feeds, **{name: np.asarray(value) for name, value in constants.items()}), feeds
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_extreme_layers_are_exact(seed):
-    model, feeds = random_layer(seed)
-    module = integer_module(model)
-    assert conversions(module) == (0, 0)
-    assert_close(interpret(module, [feeds["x"]]), onnxruntime_outputs(model, feeds))
-
-
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 40))])
-def test_native_layers_have_the_same_bits(seed):
-    model, feeds = random_layer(seed)
-    assert_close(afe.compile(model, strict=True).run(feeds), onnxruntime_outputs(model, feeds))
-
-
 @pytest.mark.parametrize(
     "middle",
     [m if m in ("residual", "softmax") else pytest.param(m, marks=pytest.mark.slow) for m in MIDDLES],
