@@ -3,7 +3,7 @@
 from onnx import NodeProto
 
 from ...errors import ModelError
-from .context import NotStatic
+from .context import NotStatic, UnknownOperator
 
 _NAMES_SHOWN = 5
 
@@ -26,7 +26,7 @@ class Blockers:
         self.add(f"{kind if kind.isprintable() else repr(kind)} node", name, cause)
         if isinstance(error, NotStatic):
             self._ways_out["make the value a constant when you export the model"] = None
-        elif cause.startswith("afe does not have"):
+        elif isinstance(error, UnknownOperator):
             self._ways_out["define a missing operator in numpy with afe.register_operator"] = None
         else:
             self._ways_out["check the shapes that you gave, or export the model again"] = None

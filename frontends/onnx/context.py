@@ -35,6 +35,10 @@ class NotStatic(ModelError):
         self.value = value
 
 
+class UnknownOperator(ModelError):
+    """Neither afe, the model nor the user defines it."""
+
+
 def check(condition: object, message: str) -> None:
     """Refuse the node. The importer adds its name."""
     if not condition:

@@ -16,7 +16,7 @@ from ...dialects.locations import node_location
 from ...dialects.tensors import is_static
 from ...errors import AfeError, ModelError
 from .blockers import Blockers
-from .context import Context, NotStatic, Value, check
+from .context import Context, NotStatic, UnknownOperator, Value, check
 from .custom import custom_operator
 from .protos import TensorReader, attribute_value, domain_of, subgraphs
 from .registry import Operator, find_fallback, find_operator
@@ -184,7 +184,7 @@ class Scope:
             check_attributes(node, schema)
             return operator
         if schema is None or not (schema.has_function or schema.has_context_dependent_function):
-            raise ModelError(f"afe does not have this operator, in {domain or 'ai.onnx'} opset {opset}")
+            raise UnknownOperator(f"afe does not have this operator, in {domain or 'ai.onnx'} opset {opset}")
         return None
 
     def _convert(self, node: NodeProto, name: str) -> Sequence[Value]:

@@ -1,19 +1,31 @@
 """Small compositions that several operators share."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from functools import reduce, wraps
 from math import prod
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 from numpy.typing import DTypeLike
+from onnx import NodeProto
 from xdsl.ir import SSAValue
 
 from ...dialects.tensors import Array, dtype_of, shape_of
-from .context import Context, check, rank_of
+from .context import Context, UnknownOperator, check, rank_of
 from .limits import check_shape
+from .registry import find_operator
 
 Rest = ParamSpec("Rest")
+
+
+def standard(g: Context, name: str, *inputs: SSAValue | None, opset: int = 13, **attributes: Any) -> SSAValue:
+    """One of ONNX's own operators, as a part of this node."""
+    if (found := find_operator("", name, opset)) is None:
+        raise UnknownOperator(f"afe does not have its part {name!r}")
+    inner = copy(g)
+    inner.node, inner.opset = NodeProto(op_type=name, output=g.node.output), opset
+    return found.function(inner, *inputs, **attributes)
 
 
 def widen(g: Context, x: SSAValue) -> SSAValue:

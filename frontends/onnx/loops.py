@@ -9,10 +9,11 @@ from xdsl.ir import Attribute, Block, SSAValue
 from ...dialects.graph import HostOp, LoopOp, YieldOp, constant_value
 from ...dialects.graph.control import TRIP
 from ...dialects.tensors import dtype_of, shape_of
-from .context import Context, NotStatic, Value
+from .context import Context, NotStatic, UnknownOperator, Value
 from .deferred import Failures
 from .graphs import Blocked
 from .idioms import take, take_known
+from .protos import UnknownType
 
 Step = Callable[[Context, SSAValue, Sequence[SSAValue]], Sequence[SSAValue]]
 """From a trip's number and the carried values to the next carried values, followed by rows to stack."""
@@ -73,9 +74,8 @@ class Attempt:
     @property
     def is_ill_shaped(self) -> bool:
         """It failed because of its operands, and not for lack of an operator or a type."""
-        lacks = ("afe does not have", "is not supported")
         errors = [error for *_, error in self.failures.errors]
-        return bool(errors) and not any(isinstance(e, NotStatic) or any(w in str(e) for w in lacks) for e in errors)
+        return bool(errors) and not any(isinstance(e, NotStatic | UnknownOperator | UnknownType) for e in errors)
 
     def keep(self) -> None:
         self._outer.notices += self._session.notices

@@ -20,10 +20,16 @@ LFS_POINTER = b"version https://git-lfs"
 _DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in ELEMENT_TYPES}
 
 
+class UnknownType(ModelError):
+    """An element type that afe cannot hold."""
+
+
 def dtype_from_onnx(code: int) -> DType:
     if code not in _DTYPES:
         name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
-        raise ModelError(f"element type {name} is not supported; afe has bool, 8- to 64-bit integers and float16/32/64")
+        raise UnknownType(
+            f"element type {name} is not supported; afe has bool, 8- to 64-bit integers and float16/32/64"
+        )
     return _DTYPES[code]
 
 

@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 
 from ...errors import ModelError
 
+MICROSOFT = "com.microsoft"
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -68,7 +70,9 @@ def operator(
 
     def register(function: Function) -> Function:
         for name in names:
-            _OPERATORS.setdefault((domain, name), []).insert(0, Operator(function, since, open_shapes, sequences))
+            definitions = _OPERATORS.setdefault((domain, name), [])
+            assert all(other.since != since for other in definitions), f"{name} is defined twice for opset {since}"
+            definitions.append(Operator(function, since, open_shapes, sequences))
         return function
 
     return register
@@ -88,7 +92,7 @@ def _discover() -> None:
 
 
 def find_operator(domain: str, name: str, opset: int) -> Operator | None:
-    """The newest definition that is not newer than the opset; among equals, the last one registered."""
+    """The newest definition that is not newer than the opset."""
     _discover()
     known = (definition for definition in _OPERATORS.get((domain, name), ()) if definition.since <= opset)
     return max(known, key=lambda definition: definition.since, default=None)

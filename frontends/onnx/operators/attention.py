@@ -1,7 +1,9 @@
 """Attention and rotary embeddings. Their rarer relatives are imported from the standard's own definitions."""
 
+from collections.abc import Sequence
 from functools import partial, reduce
 from math import sqrt
+from typing import Any
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -9,8 +11,11 @@ from xdsl.ir import SSAValue
 from ....dialects.graph import SoftmaxOp, splat_value
 from ....dialects.tensors import dtype_of, shape_of
 from ..context import Context, check, rank_of
+from ..idioms import along, positions, split
+from ..loops import row_of, stacked
 from ..protos import dtype_from_onnx
-from ..registry import operator
+from ..registry import MICROSOFT, operator
+from .products import matmul
 
 
 def _split_heads(g: Context, x: SSAValue, heads: int | None) -> SSAValue:
@@ -107,6 +112,77 @@ def attention(
     y = product(weights, g.cast(value, dtype))
     check(0 <= qk_matmul_output_mode <= 3, f"qk_matmul_output_mode {qk_matmul_output_mode} is unknown")
     return _join_heads(g, y) if is_packed else y, key, value, (scores, capped, biased, weights)[qk_matmul_output_mode]
+
+
+def _padding_bias(g: Context, mask: SSAValue, query: SSAValue, keys: int, penalty: float) -> SSAValue:
+    """ONNX Runtime's masks are each sequence's length, a flag for each key, or a flag for each query and key."""
+    batch, _, queries, _ = shape_of(query)
+    forms = ((batch,), (batch, keys), (batch, queries, keys))
+    check(shape_of(mask) in forms, f"the mask has shape {shape_of(mask)}, and not one of {forms}")
+    if rank_of(mask) == 1:
+        is_seen = g.apply("less", positions(g, (1, 1, 1, keys), 3, dtype_of(mask)), along(g, mask, 0, 4))
+    else:
+        is_seen = g.apply("less", 0, g.reshape(mask, (batch, 1, queries if rank_of(mask) == 3 else 1, keys)))
+    return g.apply("select", is_seen, g.constant(0, dtype_of(query)), penalty)
+
+
+@operator("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(
+    g: Context,
+    query: SSAValue,
+    key: SSAValue,
+    value: SSAValue,
+    bias: SSAValue | None = None,
+    mask: SSAValue | None = None,
+    score_bias: SSAValue | None = None,
+    past_key: SSAValue | None = None,
+    past_value: SSAValue | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0,
+    unidirectional: int = 0,
+) -> tuple[SSAValue, ...]:
+    """A key and a value with 4 axes come from a cache, and have had their bias."""
+    parts = [query, key, value]
+    if bias is not None:
+        width = shape_of(query)[-1]
+        biases = split(g, bias, (width, width, shape_of(bias)[0] - 2 * width), 0)
+        parts = [x if rank_of(x) == 4 else g.apply("add", x, own) for x, own in zip(parts, biases, strict=True)]
+    query, key, value = (_split_heads(g, x, num_heads) for x in parts)
+    if mask is not None:
+        keys = sum(shape_of(x)[2] for x in (key, past_key) if x is not None)
+        padding = _padding_bias(g, mask, query, keys, mask_filter_value)
+        score_bias = padding if score_bias is None else g.apply("add", score_bias, padding)
+    is_causal = unidirectional and shape_of(query)[2] > 1
+    y, key, value, _ = attention(
+        g, query, key, value, score_bias, past_key, past_value, is_causal=is_causal, scale=scale or None
+    )
+    return _join_heads(g, y), key, value
+
+
+@operator("Attention", domain=MICROSOFT)
+def self_attention(
+    g: Context,
+    x: SSAValue,
+    weights: SSAValue,
+    bias: SSAValue | None = None,
+    mask: SSAValue | None = None,
+    past: SSAValue | None = None,
+    score_bias: SSAValue | None = None,
+    *,
+    qkv_hidden_sizes: Sequence[int] = (),
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    **attributes: Any,
+) -> tuple[SSAValue, SSAValue | None]:
+    """One matrix projects the query, key and value, and one tensor holds the past keys and values."""
+    check(not do_rotary and not past_present_share_buffer, "afe has neither do_rotary nor past_present_share_buffer")
+    sizes = qkv_hidden_sizes or [shape_of(weights)[1] // 3] * 3
+    query, key, value = (matmul(g, x, part) for part in split(g, weights, sizes, 1))
+    past_key, past_value = (past and row_of(g, past, g.constant(number)) for number in (0, 1))
+    y, *present = multi_head_attention(g, query, key, value, bias, mask, score_bias, past_key, past_value, **attributes)
+    return y, stacked(g, present) if g.wants(1) else None
 
 
 @operator("RotaryEmbedding")

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from xdsl.ir import SSAValue
 
-from ....dialects.graph import PoolOp, SoftmaxOp, Window
+from ....dialects.graph import SoftmaxOp
 from ....dialects.tensors import dtype_of, shape_of, size_of
 from ..context import Context, axes_of, axis_of, check, rank_of
 from ..idioms import along, mean, rounded_once, scaled, widen
@@ -167,17 +167,3 @@ def lp_normalization(g: Context, x: SSAValue, *, axis: int = -1, p: int = 2) -> 
     total = g.reduce(g.apply("abs", x) if p == 1 else g.apply("mul", x, x), "add", [axis_of(axis, rank_of(x))])
     norm = total if p == 1 else g.apply("sqrt", total)
     return g.apply("div", x, g.apply("select", g.apply("equal", norm, 0), np.inf, norm))
-
-
-@operator("LRN")
-@rounded_once
-def local_response_normalization(
-    g: Context, x: SSAValue, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> SSAValue:
-    def on_channels(value: int, elsewhere: int) -> tuple[int, ...]:
-        return (elsewhere, value, *[elsewhere] * (rank_of(x) - 2))
-
-    ones = on_channels(1, 1)
-    window = Window(on_channels(size, 1), ones, ones, on_channels((size - 1) // 2, 0), on_channels(size // 2, 0))
-    energy = g.add(PoolOp(g.apply("mul", x, x), "add", window))
-    return g.apply("mul", x, g.apply("pow", g.apply("add", scaled(g, energy, alpha / size), bias), -beta))

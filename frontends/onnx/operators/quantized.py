@@ -1,29 +1,18 @@
 """Quantized operators. Each with scales imports as dequantize, the float operator, quantize, as a QDQ model has it."""
 
 from collections.abc import Callable
-from copy import copy
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
 from xdsl.ir import SSAValue
 
 from ....dialects.graph import DequantizeOp, QuantizeOp
 from ....dialects.graph.integer import centered, centered_matmul, is_byte
 from ....dialects.tensors import Shape, dtype_of, shape_of, size_of
 from ..context import Context, axis_of, check, rank_of
+from ..idioms import standard
 from ..protos import dtype_from_onnx
-from ..registry import find_operator, operator
-
-MICROSOFT = "com.microsoft"
-
-
-def _call(g: Context, name: str, *inputs: SSAValue | None, opset: int = 13, **attributes: Any) -> SSAValue:
-    """A standard operator, as a part of this node."""
-    inner, found = copy(g), find_operator("", name, opset)
-    assert found is not None
-    inner.node, inner.opset = NodeProto(op_type=name, output=g.node.output), opset
-    return found.function(inner, *inputs, **attributes)
+from ..registry import MICROSOFT, operator
 
 
 def _fitted(g: Context, parameter: SSAValue, shape: Shape, axis: int, block_size: int = 0) -> SSAValue:
@@ -123,7 +112,7 @@ def conv_integer(
     """The input's zero point, which the padding holds, is seldom known at compile time. So it is subtracted first."""
     x = centered(g, x, _fitted(g, x_zero, shape_of(x), 1)) if x_zero else x
     w = centered(g, w, _fitted(g, w_zero, shape_of(w), 0)) if w_zero else w
-    return _call(g, "Conv", x, w, **attributes)
+    return standard(g, "Conv", x, w, **attributes)
 
 
 def _dequantize_bias(g: Context, bias: SSAValue, x_scale: SSAValue, w_scale: SSAValue) -> SSAValue:
@@ -156,7 +145,7 @@ def qlinear_conv(
 ) -> SSAValue:
     x, w = dequantize(g, x, x_scale, x_zero), dequantize(g, w, w_scale, w_zero, axis=0)
     bias = bias and _dequantize_bias(g, bias, x_scale, w_scale)
-    y = _in_layout(g, x, channels_last, lambda x: _call(g, "Conv", x, w, bias, **attributes))
+    y = _in_layout(g, x, channels_last, lambda x: standard(g, "Conv", x, w, bias, **attributes))
     return quantize(g, y, y_scale, y_zero)
 
 
@@ -174,7 +163,7 @@ def qlinear_matmul(
 ) -> SSAValue:
     a_scale, b_scale, y_scale = (g.cast(scale, np.float32) for scale in (a_scale, b_scale, y_scale))
     a = g.add(DequantizeOp(a, _per_row(g, a_scale), _per_row(g, a_zero)))
-    y = _call(g, "MatMul", a, g.add(DequantizeOp(b, b_scale, b_zero)))
+    y = standard(g, "MatMul", a, g.add(DequantizeOp(b, b_scale, b_zero)))
     return g.add(QuantizeOp(y, _per_row(g, y_scale), _per_row(g, y_zero)))
 
 
@@ -196,7 +185,7 @@ def qgemm(
     transB: int = 0,
 ) -> SSAValue:
     a, b = dequantize(g, a, a_scale, a_zero), dequantize(g, b, b_scale, b_zero, axis=0 if transB else 1)
-    y = _call(g, "Gemm", a, b, transA=transA, transB=transB)
+    y = standard(g, "Gemm", a, b, transA=transA, transB=transB)
     if c is not None:
         y = g.apply(
             "add", y, _dequantize_bias(g, g.broadcast(c, (*shape_of(c)[:-1], shape_of(y)[1])), a_scale, b_scale)
@@ -252,7 +241,7 @@ def qlinear_unary(
     **attributes: Any,
 ) -> SSAValue:
     name, real = g.node.op_type.removeprefix("QLinear"), dequantize(g, x, x_scale, x_zero)
-    y = _in_layout(g, real, channels_last, lambda x: _call(g, name, x, opset=opset, **attributes))
+    y = _in_layout(g, real, channels_last, lambda x: standard(g, name, x, opset=opset, **attributes))
     return quantize(g, y, y_scale, y_zero or g.constant(0, dtype_of(x)))
 
 
@@ -288,3 +277,41 @@ def qlinear_concat(g: Context, y_scale: SSAValue, y_zero: SSAValue, *operands: S
 def qlinear_where(g: Context, condition: SSAValue, *operands: SSAValue) -> SSAValue:
     check(len(operands) == 8, f"it has {len(operands) + 1} inputs, but takes 9")
     return quantize(g, g.apply("select", condition, *_dequantize_each(g, operands[:6])), *operands[6:])
+
+
+def _unpacked(g: Context, packed: SSAValue, rows: int, count: int, bits: int) -> SSAValue:
+    """The first `count` numbers of each row of bytes, which hold them from their low bits up."""
+    width = size_of(packed) // rows
+    numbers = g.apply("shift_right", g.reshape(packed, (rows, width, 1)), np.arange(0, 8, bits))
+    return g.slice_axis(g.reshape(g.apply("and", numbers, 2**bits - 1), (rows, width * 8 // bits)), 1, range(count))
+
+
+@operator("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    g: Context,
+    a: SSAValue,
+    b: SSAValue,
+    scales: SSAValue,
+    zeros: SSAValue | None = None,
+    groups: SSAValue | None = None,
+    bias: SSAValue | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> SSAValue:
+    """The weights become floats. `accuracy_level` only allows less precision."""
+    check(bits in (2, 4, 8) and groups is None, "afe has 2, 4 and 8 bits, in blocks that are not reordered")
+    blocks, dtype = -(-K // block_size), dtype_of(a)
+    if zeros is None:
+        zeros = g.broadcast(g.constant(2 ** (bits - 1)), (N, blocks))
+    elif is_byte(zeros):
+        zeros = _unpacked(g, zeros, N, blocks, bits)
+    scales, zeros = (
+        _fitted(g, g.reshape(g.cast(x, dtype), (N, blocks)), (N, K), 1, block_size) for x in (scales, zeros)
+    )
+    weights = g.apply("mul", g.apply("sub", g.cast(_unpacked(g, b, N, K, bits), dtype), zeros), scales)
+    y = standard(g, "MatMul", a, g.transpose(weights, (1, 0)))
+    return y if bias is None else g.apply("add", y, bias)

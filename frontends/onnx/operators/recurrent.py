@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from ....dialects.graph import splat_value
-from ....dialects.tensors import dtype_of, shape_of
+from ....dialects.graph import DequantizeOp, splat_value
+from ....dialects.tensors import dtype_of, shape_of, size_of
 from ..context import Context, check, rank_of
-from ..idioms import widen
+from ..idioms import standard, widen
 from ..loops import backwards, repeat, row_of, stacked
-from ..registry import find_operator, operator
+from ..registry import MICROSOFT, operator
+from .quantized import dequantize, dynamic_quantize
 
 Activation = Callable[[Context, SSAValue], SSAValue]
 
@@ -27,22 +28,18 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {
 }
 
 
-def _activation(name: str, supplies: dict[str, Iterator[float]]) -> Activation:
+def activation(name: str, supplies: dict[str, Iterator[float]]) -> Activation:
     """Only activations that have an alpha or a beta take one from the node's lists."""
     name = next((known for known in _ACTIVATIONS if known.lower() == name.lower()), name)
     check(name in _ACTIVATIONS, f"activation {name!r} is unknown")
     settings = {key: next(supplies[key], default) for key, default in _ACTIVATIONS[name].items()}
 
     def activate(g: Context, x: SSAValue) -> SSAValue:
-        if name == "Tanh":
-            return g.apply("tanh", x)
         if name == "Affine":
             return g.apply("add", g.apply("mul", x, settings["alpha"]), settings["beta"])
         if name == "ScaledTanh":
             return g.apply("mul", g.apply("tanh", g.apply("mul", x, settings["beta"])), settings["alpha"])
-        definition = find_operator("", name, g.opset)
-        assert definition is not None
-        return definition.function(g, x, **settings)
+        return standard(g, name, x, **settings)
 
     return activate
 
@@ -115,7 +112,7 @@ def _recur(
     bias = operand(bias, "B", count, 2 * gates * hidden)
     states = [operand(s and g.transpose(s, swap), "an initial state", count, batch, hidden) for s in initial]
     supplies = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
-    functions = [_activation(name, supplies) for name in activations or [*defaults] * count]
+    functions = [activation(name, supplies) for name in activations or [*defaults] * count]
     check(len(functions) >= len(defaults) * count, f"it needs {len(defaults) * count} activations")
     lengths = None if lengths is None or splat_value(lengths) == steps else g.reshape(lengths, (batch, 1))
 
@@ -206,6 +203,11 @@ def gru(
     return _recur(g, inputs, [initial_h], 3, ["Sigmoid", "Tanh"], prepare, **attributes)
 
 
+def _as_multiplied(g: Context, x: SSAValue) -> SSAValue:
+    """The quantized form rounds its input, and each step's state, to 8 bits over their own ranges."""
+    return dequantize(g, *dynamic_quantize(g, x)) if g.node.op_type == "DynamicQuantizeLSTM" else x
+
+
 @operator("LSTM")
 def lstm(
     g: Context,
@@ -227,7 +229,7 @@ def lstm(
 
         def cell(g: Context, input: SSAValue, states: Sequence[SSAValue]) -> list[SSAValue]:
             h, c = states
-            sums = g.apply("add", g.matmul(h, layer.recurrence), input)
+            sums = g.apply("add", g.matmul(_as_multiplied(g, h), layer.recurrence), input)
 
             def gate(number: int, c: SSAValue) -> SSAValue:
                 """0 lets in, 1 lets out and 2 keeps."""
@@ -242,7 +244,38 @@ def lstm(
             c = g.apply("add", kept, g.apply("mul", admitted, layer.activate(g, 1, _part(g, sums, size, 3))))
             return [g.apply("mul", gate(1, c), layer.activations[2](g, c)), c]
 
-        return layer.project(g, x, layer.recurrence_bias), cell
+        return layer.project(g, _as_multiplied(g, x), layer.recurrence_bias), cell
 
     inputs = (x, weights, recurrence, bias, lengths)
     return _recur(g, inputs, [initial_h, initial_c], 4, ["Sigmoid", "Tanh", "Tanh"], prepare, **attributes)
+
+
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(
+    g: Context,
+    x: SSAValue,
+    weights: SSAValue,
+    recurrence: SSAValue,
+    bias: SSAValue | None,
+    lengths: SSAValue | None,
+    initial_h: SSAValue | None,
+    initial_c: SSAValue | None,
+    peepholes: SSAValue | None,
+    weights_scale: SSAValue,
+    weights_zero: SSAValue,
+    recurrence_scale: SSAValue,
+    recurrence_zero: SSAValue,
+    **attributes: Any,
+) -> tuple[SSAValue, ...]:
+    """The weights are stored transposed, with a scale for each direction or for each of its columns."""
+
+    def real(matrices: SSAValue, *grid: SSAValue) -> SSAValue:
+        count = shape_of(matrices)[0]
+        scale, zero = (g.reshape(parameter, (count, 1, size_of(parameter) // count)) for parameter in grid)
+        return g.transpose(g.add(DequantizeOp(matrices, scale, zero)), [0, 2, 1])
+
+    weights, recurrence = (
+        real(weights, weights_scale, weights_zero),
+        real(recurrence, recurrence_scale, recurrence_zero),
+    )
+    return lstm(g, x, weights, recurrence, bias, lengths, initial_h, initial_c, peepholes, **attributes)

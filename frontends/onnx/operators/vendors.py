@@ -1,19 +1,21 @@
 """Operators from outside the default domain: ONNX Runtime's fusions, and the tensor operators of ai.onnx.ml."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from ....dialects.tensors import dtype_of, shape_of, size_of
 from ..context import Context, check, rank_of
-from ..idioms import combine, scaled, take, widen
-from ..registry import operator
+from ..idioms import combine, positions, scaled, standard, take, widen
+from ..registry import MICROSOFT, operator
 from .activations import gelu, swish
 from .normalization import layer_normalization, rms_normalization
-from .products import matmul, swap_last
+from .products import gemm, matmul, swap_last
+from .recurrent import activation
 
-MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
+ML = "ai.onnx.ml"
 
 
 @operator("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
@@ -46,6 +48,36 @@ def fused_matmul(
     return scaled(g, matmul(g, prepared(a, transBatchA, transA), prepared(b, transBatchB, transB)), alpha)
 
 
+def _activated(g: Context, x: SSAValue, name: str, parameters: Sequence[float]) -> SSAValue:
+    if name == "Clip":
+        return standard(g, name, x, *(g.constant(bound, dtype_of(x)) for bound in parameters))
+    return activation(name, {"alpha": iter(parameters[:1]), "beta": iter(parameters[1:])})(g, x) if name else x
+
+
+@operator("FusedConv", domain=MICROSOFT)
+def fused_conv(
+    g: Context,
+    x: SSAValue,
+    weights: SSAValue,
+    bias: SSAValue | None = None,
+    skip: SSAValue | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attributes: Any,
+) -> SSAValue:
+    y = standard(g, "Conv", x, weights, bias, **attributes)
+    return _activated(g, y if skip is None else g.apply("add", y, skip), activation, activation_params)
+
+
+@operator("FusedGemm", domain=MICROSOFT)
+def fused_gemm(
+    g: Context, a: SSAValue, b: SSAValue, c: SSAValue | None = None, *, activation: str = "", **attributes: Any
+) -> SSAValue:
+    parameters = [attributes.pop(name) for name in ("activation_alpha", "activation_beta") if name in attributes]
+    return _activated(g, gemm(g, a, b, c, **attributes), activation, parameters)
+
+
 def _skip_sum(g: Context, *terms: SSAValue | None) -> SSAValue:
     check(not g.wants(1) and not g.wants(2), "its mean and deviation are for training: export the model for inference")
     return combine(g, "add", [term for term in terms if term is not None])
@@ -72,6 +104,30 @@ def skip_rms_normalization(
 ) -> tuple[SSAValue | None, ...]:
     total = _skip_sum(g, x, skip, bias)
     return rms_normalization(g, total, gamma, epsilon=epsilon), None, None, total
+
+
+@operator("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_layer_normalization(
+    g: Context,
+    ids: SSAValue,
+    segment_ids: SSAValue | None,
+    words: SSAValue,
+    places: SSAValue,
+    segments: SSAValue | None,
+    gamma: SSAValue,
+    beta: SSAValue,
+    mask: SSAValue | None = None,
+    position_ids: SSAValue | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[SSAValue, SSAValue, SSAValue]:
+    """The second output is each sequence's length, which `Attention` takes for its mask."""
+    tables = [(words, ids), (places, position_ids or positions(g, shape_of(ids), 1)), (segments, segment_ids)]
+    total = combine(g, "add", [standard(g, "Gather", table, rows) for table, rows in tables if table and rows])
+    is_token = g.apply("equal", mask or g.broadcast(g.constant(0), shape_of(ids)), 1)
+    lengths = g.reshape(g.reduce(g.cast(is_token, np.int32), "add", [1]), shape_of(ids)[:1])
+    return layer_normalization(g, total, gamma, beta, epsilon=epsilon)[0], lengths, total
 
 
 @operator("ArrayFeatureExtractor", domain=ML)
