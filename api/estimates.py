@@ -65,8 +65,8 @@ def _layer(plan: Plan, number: int) -> LayerEstimate:
     cost, bits = mapped.cost, Counter[tuple[str, str]]()
     for traffic in cost.traffic:
         if (link := plan.link_of(mapped.layer, traffic)) and traffic.direction in ("tl", "fl"):
-            ends = traffic.memory, link[0].name
-            bits[ends if traffic.direction == "tl" else ends[::-1]] += traffic.bits
+            upper, lower = traffic.memory, link[0].name
+            bits[(upper, lower) if traffic.direction == "tl" else (lower, upper)] += traffic.bits
     return LayerEstimate(
         *(plan.stage.stage, plan.stage.backend.value, "layer", tuple(node_names(op)), cost.cycles, cost.energy),
         macs=mapped.layer.macs if op.form.weights else 0,

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -216,7 +216,7 @@ class TensorTessellateParameters:
     cblock: bool = False
 
     def __post_init__(self) -> None:
-        tile: Sequence[Any] = self.tile_shape
+        tile = cast(Sequence[object], self.tile_shape)
         if len(tile) > 4 or not all(isinstance(size, int | np.integer) and size >= 0 for size in tile):
             raise InputError(f"a tile's shape is up to four whole numbers, such as (8, 8, 16), not {tile}")
         if self.dram_layout not in (None, "hwc", "hwc16"):

@@ -34,7 +34,7 @@ _LARGEST = 1 << 14
 
 
 def _frame_size(name: str, given: Any) -> tuple[int, int]:
-    text = given if isinstance(given, str) else "x".join(map(str, np.ravel(given)))
+    text = given if isinstance(given, str) else "x".join(np.array(given, object).astype(str).flat)
     match = re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", text.lower().replace(" ", ""))
     if match is None or not all(0 < int(size) <= _LARGEST for size in match.groups()):
         raise InputError(f"the frame for {name!r} must be a height and a width, like 480x640, not {given!r}")

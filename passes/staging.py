@@ -40,7 +40,7 @@ def schedule(places: Places, layers: Sequence[Sequence[Operation]] = ()) -> list
     """
     layer_of = {op: layer for layer in layers for op in layer}
     units = [unit for op in places if op is (unit := layer_of.get(op, [op]))[-1]]
-    numbers = {op: number for number, unit in enumerate(units) for op in unit}
+    numbers: dict[Operation | Block, int] = {op: number for number, unit in enumerate(units) for op in unit}
     users: dict[int, list[int]] = defaultdict(list)
     waiting = Counter[int]()
     for number, unit in enumerate(units):

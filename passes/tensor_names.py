@@ -7,9 +7,10 @@ that come from it alone.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
-from xdsl.dialects.builtin import FusedLoc, ModuleOp, NameLoc
-from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+from xdsl.dialects.builtin import ArrayAttr, FusedLoc, ModuleOp, NameLoc
+from xdsl.ir import Attribute, BlockArgument, Operation, OpResult, SSAValue
 
 from ..dialects.graph import StageOp, TransposeOp
 from ..dialects.graph.tuples import GetOp
@@ -26,7 +27,7 @@ from .staging import backend_of
 
 def tensor_names(op: Operation) -> list[str]:
     """The importer writes a node's location as loc("node"("the tensor that it gives"))."""
-    nodes = op.location.locations if isinstance(op.location, FusedLoc) else [op.location]
+    nodes = cast(ArrayAttr[Attribute], op.location.locations) if isinstance(op.location, FusedLoc) else [op.location]
     tensors = (node.location for node in nodes if isinstance(node, NameLoc))
     return [unescape(tensor.desc) for tensor in tensors if isinstance(tensor, NameLoc)]
 

@@ -23,7 +23,8 @@ def _listed(value: object) -> object:
 
 def _among(value: object) -> Any:
     """A number, or a list of them, is short for `among`."""
-    return {"among": [value]} if isinstance(value, int) else {"among": value} if isinstance(value, list) else value
+    among: object = [value] if isinstance(value, int) else value
+    return {"among": among} if isinstance(value, int | list) else among
 
 
 class RangeSection(Section):

@@ -42,7 +42,8 @@ def assert_counts_as_predicted(compiled):
     """Returns the estimated cycles as a share of the clock's."""
     steps = [row for row in counted_estimates(compiled, random_feeds(compiled.inputs, 0)) if row.is_step]
     for step in steps:
-        assert step.transfers and all(link.counted == link.predicted for link in step.transfers), step
+        assert step.transfers
+        assert all(link.counted == link.predicted for link in step.transfers), step
     return sum(step.cycles for step in steps) / sum(step.counted_cycles for step in steps)
 
 
@@ -154,7 +155,9 @@ def test_a_small_model_on_eyeriss():
 @pytest.mark.slow
 @pytest.mark.parametrize("quantized", ["resnet18"], indirect=True, scope="module")
 def test_a_model_too_large_for_the_top_memory_is_refused(quantized):
-    with pytest.raises(afe.AfeError, match=r"does not fit .* need [\d,]+ bytes .* which has 524,288"):
+    with pytest.raises(
+        afe.AfeError, match=r"from /layer\S+ to /layer\S+ does not fit .* which has 524,288"
+    ):
         afe.compile(quantized[0], shared_path("zigzag", "hardware", "gemm_l1.yaml"))
 
 

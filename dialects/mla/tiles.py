@@ -87,7 +87,7 @@ class Tile:
 
 def require_types(values: Sequence[SSAValue], *choices: Sequence[object]) -> None:
     described = " or ".join(f"({', '.join(map(str, types))})" for types in choices)
-    require([value.type for value in values] in map(list, choices), f"expected {described}")
+    require(tuple(value.type for value in values) in [tuple(types) for types in choices], f"expected {described}")
 
 
 @irdl_op_definition

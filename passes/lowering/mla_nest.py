@@ -63,7 +63,7 @@ class LayerNest:
         """The highest first."""
         self.tiles = {x.name: self._home(x, step.views[x.name]) for x in (*self.layer.operands, *self.layer.extras)}
         """Each operand's lowest tile so far."""
-        self.starts = dict.fromkeys(LOOPS, Index())
+        self.starts: dict[str, Index] = dict.fromkeys(LOOPS, Index())
 
     def _role(self, operand: Operand) -> str:
         return "extra" if operand in self.layer.extras else operand.role
@@ -163,7 +163,7 @@ class LayerNest:
                 numbers = {"stride": window.stride, "dilation": window.dilation, "padding": window.padding}
                 settings = {key: IntAttr(n) for key, n in (numbers | {"step": step, "size": window.size}).items()}
                 ranges = [self._range(name, cut), self._range(window.tap, cut)]
-                box.append(self.machine.add(mla.WindowOp(ranges, RANGE, **settings)))
+                box.append(self.machine.add(mla.WindowOp(ranges, RANGE, (), **settings)))
             else:
                 box.append(self._range(name, cut) if name in operand.loops else self.machine.range(Index(), 1, 1))
         return box

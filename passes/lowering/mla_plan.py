@@ -96,8 +96,10 @@ class Plan:
 
     def check_fit(self, working: int) -> None:
         if (needed := self.external_bytes + working) > self.top.size // 8:
+            names = [name_of(step.op) for step in self.steps if node_names(step.op)]
+            part = f"the stage from {names[0]} to {names[-1]}" if names else f"stage {self.stage.stage}"
             raise MappingError(
-                f"stage {self.stage.stage} does not fit {self.accelerator.name}: its weights and tensors need "
+                f"{part} does not fit {self.accelerator.name}: its weights and tensors need "
                 f"{needed:,} bytes or more in {self.accelerator.cite(self.top)}, which has {self.top.size // 8:,}. "
                 "Describe a larger top memory, or move some nodes off the MLA with --place"
             )

@@ -61,7 +61,7 @@ class Dataflow:
 
     def __init__(self, stage: MlaStageOp):
         self.steps: list[Step] = []
-        self._views = {value: _whole(value, True) for value in stage.graph.block.args}
+        self._views: dict[SSAValue, View] = {value: _whole(value, True) for value in stage.graph.block.args}
         self._wanted: dict[SSAValue, View] = {}
         self._parts: dict[Operation, list[View]] = {}
         """Where an op's operands must lie for its result to be in place."""

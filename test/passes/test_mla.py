@@ -9,11 +9,14 @@ import pytest
 import afe
 from afe.api.compiler import run_passes
 from afe.api.estimates import counted_estimates
+from afe.dialects import mla
+from afe.dialects.tensors import size_of
 from afe.dialects.text import large_blobs, parse_module, print_module
+from afe.errors import PackageError
 from afe.passes.pipeline import LOWER, configured
 from afe.runtime.interpreter import interpret
 from support.accelerators import memory, toy
-from support.mla import StageBuilder, map_at_random, random_layer, target_with
+from support.mla import StageBuilder, map_at_random, random_layer, random_move, target_with
 
 ROOMY = toy(1 << 20, 1 << 21)
 ACC, L1, L2, DRAM = ROOMY.memories
@@ -35,10 +38,9 @@ HIERARCHIES = {
 }
 
 
-def check(build, module, target):
-    """Returns the estimates of the compiled stage, with its counts."""
+def check(build, module, target, **options):
     expected = interpret(module, build.inputs)
-    model = afe.compile(module, target)
+    model = afe.compile(module, target, **options)
     for got, wanted in zip(model.run(build.feeds), expected, strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
     rows = [row for row in counted_estimates(model, build.feeds) if row.is_step]
@@ -46,7 +48,6 @@ def check(build, module, target):
     for row in rows:
         assert [x.counted for x in row.transfers] == [x.predicted for x in row.transfers], row
         assert row.counted_array_steps == row.array_steps
-    return rows
 
 
 def random_stage(seed, accelerator, layers):
@@ -64,6 +65,29 @@ def random_stage(seed, accelerator, layers):
 def test_any_legal_mapping_gives_the_same_bits(hierarchy, seed):
     build, module = random_stage(100 * len(hierarchy) + seed, HIERARCHIES[hierarchy], 8)
     check(build, module, target_with(HIERARCHIES[hierarchy]))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_any_movement_between_layers_gives_the_same_bits(seed):
+    rng, build = random.Random(seed), StageBuilder(seed)
+    values = [build.argument((1, 4, 3, 6), np.int8)]
+    for _ in range(14):
+        x = rng.choice([value for value in values if size_of(value) < 400][-3:])
+        is_layer = rng.random() < 0.3
+        values.append(build.layer(x, rng.choice([3, 6]), 1) if is_layer else random_move(rng, build, x, values))
+    results = list(dict.fromkeys([rng.choice(values[1:]), *(value for value in values if not value.uses)]))
+    layout = rng.choice(["hwc", "hwc16", "tiled:2x2x4", "tiled:3x0x0+cblock"])
+    check(build, build.module(results, target_with(ROOMY)), target_with(ROOMY), tessellate={"*": layout})
+
+
+def test_a_program_that_does_not_wait_is_refused():
+    build = StageBuilder(0)
+    module = build.module([build.layer(build.argument((1, 5, 4, 3)), 6)], target_with(ROOMY))
+    run_passes(module, configured(LOWER, {}))
+    for op in [op for op in module.walk() if isinstance(op, mla.WaitOp) and op.queue.data == 0]:
+        op.parent.erase_op(op)
+    with pytest.raises(PackageError, match=r"refused its program: in step 0, queue 0 reads .* in flight"):
+        afe.compile(module, target_with(ROOMY)).run(build.feeds)
 
 
 @pytest.mark.parametrize(

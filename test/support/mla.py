@@ -113,6 +113,27 @@ def random_layer(rng, build):
     return y
 
 
+def random_move(rng, build, x, others):
+    """Any op that only moves a 4-D tensor's bytes."""
+    shape, axis = shape_of(x), rng.randrange(4)
+    match rng.choice(["transpose", "reshape", "slice", "pad", "concat", "concat", "broadcast"]):
+        case "transpose":
+            return build.transpose(x, rng.sample(range(4), 4))
+        case "reshape":
+            return build.reshape(x, rng.sample(shape, 4))
+        case "slice":
+            picked = range(rng.randrange(shape[axis]), shape[axis], rng.randint(1, 2))
+            return build.slice_axis(x, axis, picked[:: rng.choice([1, 1, -1])])
+        case "pad":
+            before, after = ([rng.choice([0, 0, 1]) for _ in shape] for _ in range(2))
+            return build.pad(x, before, after, rng.randint(-9, 9))
+        case "concat":
+            alike = [y for y in others if np.array_equal(np.delete(shape_of(y), axis), np.delete(shape, axis))]
+            return build.concat(rng.sample([x, rng.choice(alike)], 2), axis)
+        case _:
+            return build.broadcast(x, [2 if size == 1 else size for size in shape])
+
+
 def _random_mapping(rng, layer, accelerator):
     """With tiles that need not divide their loops. It may be illegal."""
     spatial = {}
