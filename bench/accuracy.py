@@ -22,17 +22,18 @@ MODELS = ("resnet18", "resnet50", "efficientnet-lite0")
 TEST_PHOTOS = ("chelsea", "retina", "coins", "brick", "clock", "grass", "moon", "gravel")
 
 
-def exact_outputs(path, feeds):
-    """Unoptimised, since the fused int8 kernels saturate on some processors."""
+def onnxruntime_outputs(path, feeds, optimise=False):
+    """Unoptimised is exact. The fused int8 kernels saturate on some processors."""
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return np.concatenate([session.run(None, feed)[0] for feed in feeds])
+    return np.concatenate([session.run(None, feed)[0] for feed in feeds], dtype=np.float64)
 
 
 def closeness(found, exact):
-    noise = np.square(found - exact, dtype=np.float64).sum()
+    noise = max(np.square(found - exact).sum(), 1e-30)
     agreement = (found.argmax(-1) == exact.argmax(-1)).mean()
     return {"sqnr_db": float(10 * np.log10(np.square(exact).sum() / noise)), "top1_agreement": float(agreement)}
 
@@ -43,8 +44,8 @@ def measure(name, folder, args):
     onnx.save(model, path := folder / "model.onnx")
     calibration = [{tensor.name: x} for x in crops(CALIBRATION_PHOTOS, args.calibration, tensor, *PIXELS[name])]
     feeds = [{tensor.name: x} for x in crops(TEST_PHOTOS, args.crops, tensor, *PIXELS[name], seed=1)]
-    exact = exact_outputs(path, feeds)
-    rival = exact_outputs(quantize_with_onnxruntime(path, folder / "rival.onnx", calibration), feeds)
+    exact = onnxruntime_outputs(path, feeds)
+    rival = onnxruntime_outputs(quantize_with_onnxruntime(path, folder / "rival.onnx", calibration), feeds)
     start = time.perf_counter()
     compiled = afe.compile(path, calibration=calibration, calibration_method=args.method, threads=1)
     seconds = time.perf_counter() - start

@@ -101,7 +101,7 @@ def fix_shapes(model: onnx.ModelProto, shape: tuple[int, ...] | None) -> list[Te
     return inputs
 
 
-def quantize_with_onnxruntime(source: Path, destination: Path, calibration: list) -> Path:
+def quantize_with_onnxruntime(source: Path, destination: Path, calibration: list, **options) -> Path:
     """Per-channel signed weights and unsigned activations, which is the form that it runs fastest on x86."""
     from onnxruntime import quantization
 
@@ -113,6 +113,6 @@ def quantize_with_onnxruntime(source: Path, destination: Path, calibration: list
 
     logging.getLogger().setLevel(logging.ERROR)
     quantization.quantize_static(
-        source, destination, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8
+        source, destination, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8, **options
     )
     return destination

@@ -24,6 +24,7 @@ from ..dialects.graph import (
     ReduceOp,
     SoftmaxOp,
     ViewOp,
+    constant_value,
     splat_value,
 )
 from ..dialects.graph.integer import FLOAT32
@@ -31,6 +32,9 @@ from ..dialects.tensors import dtype_of, is_static, size_of
 
 _NORMALISING = ("sqrt", "log", "pow")
 """These take statistics, such as a variance, which 8 bits cannot hold."""
+
+_MASK_SPREAD = 16
+"""A constant that sets a softmax's operands further apart than this is a mask: e^-16 is as good as nothing."""
 
 
 class Role(Enum):
@@ -50,6 +54,9 @@ class Role(Enum):
     TABLE = auto()
 
 
+_SCALE_KEEPING = (Role.LINEAR, Role.UNIFORM, Role.CLAMP, Role.MOVE)
+
+
 def is_constant(value: SSAValue) -> bool:
     return isinstance(value.owner, ConstantOp)
 
@@ -61,6 +68,11 @@ def activations(op: Operation) -> list[SSAValue]:
 def picks_elements(op: Operation) -> bool:
     is_selection = isinstance(op, PoolOp | ReduceOp) and op.by.data in ("max", "min")
     return is_selection or isinstance(op, ViewOp | ConcatOp | GatherOp | PadOp)
+
+
+def _is_mask(value: SSAValue) -> bool:
+    array = constant_value(value)
+    return array is not None and float(array.max()) - float(array.min()) > _MASK_SPREAD
 
 
 def _is_dequantized(value: SSAValue) -> bool:
@@ -131,10 +143,24 @@ class Plan:
         return value in self.rounded or value.owner in self.roles
 
     def _classify(self, op: Primitive) -> None:
+        if isinstance(op, SoftmaxOp) and self._is_masked(op.inputs[0]):
+            return
         if (table := self._table(op)) and self._is_integral(table[0]):
             self.roles[op], self._tables[op] = Role.TABLE, table
         elif (role := _role(op)) and activations(op) and all(map(self._is_integral, activations(op))):
             self.roles[op] = role
+
+    def _is_masked(self, scores: SSAValue) -> bool:
+        """Whether a mask was added since the last layer. A range that held it would leave no steps for the scores."""
+        pending, seen = [scores.owner], set[Operation]()
+        while pending:
+            op = pending.pop()
+            if isinstance(op, Operation) and op not in seen and self.roles.get(op) in _SCALE_KEEPING:
+                if self.roles[op] is Role.LINEAR and any(map(_is_mask, op.operands)):
+                    return True
+                seen.add(op)
+                pending += [value.owner for value in activations(op)]
+        return False
 
     def _table(self, last: Primitive) -> tuple[SSAValue, list[Operation]] | None:
         """The one tensor of which a result is a curved function, and the ops that compute it."""

@@ -10,19 +10,24 @@ from ..mapping.schedule import Tag
 from .columns import columns
 from .display import counted, duration, printable
 
+_LONG_NAME = 60
+"""A longer name would push the figures off the screen, so then the names go last."""
+
 
 def layer_table(result: ModelMapping) -> str:
     rows = [["layer", "spatial", "temporal, innermost first", "cycles", "energy uJ", "array", "gap", "bound by"]]
     for x in result.layers:
         if isinstance(x, Unmapped):
-            rows.append([x.layer.name, "no mapping"])
+            rows.append([x.layer.name, "no mapping", *[""] * 6])
             continue
         spatial = " | ".join(describe(loops.items()) or "-" for loops in x.spatial.values())
         figures = _figures(x.cost.cycles, x.cost.energy, x.cost.utilisation)
         loops = describe(x.temporal.loops) or "-"
         rows.append([x.layer.name, spatial, loops, *figures, f"{x.gap:.1%}", x.cost.bottleneck])
-    rows.append(["total", "", "", *_figures(result.latency_cycles, result.energy_pj, result.utilisation)])
-    return f"{columns(rows, right=range(3, 7))}\n{_footer([result])}"
+    rows.append(["total", "", "", *_figures(result.latency_cycles, result.energy_pj, result.utilisation), "", ""])
+    shift = int(any(len(row[0]) > _LONG_NAME for row in rows))
+    table = columns([row[shift:] + row[:shift] for row in rows], right=range(3 - shift, 7 - shift))
+    return f"{table}\n{_footer([result])}"
 
 
 def comparison_table(results: Sequence[ModelMapping]) -> str:

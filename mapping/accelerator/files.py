@@ -69,6 +69,8 @@ class MappingFile:
     """What a user has settled, for layers by name, by operator, and by default."""
 
     requests: dict[str, Request]
+    repeats: tuple[str, ...] = ()
+    """A warning for each entry whose name an earlier one has."""
 
     def request(self, layer: Layer) -> Request:
         family = next((names for names in _FAMILIES if layer.operator in names), ())
@@ -83,19 +85,22 @@ class MappingFile:
         for request in self.requests.values():
             if users := [layer for layer in layers if self.request(layer) is request]:
                 named = {loop for loop, _ in (*unrolls(request.spatial), *request.pins)} - {ANY}
+                named.update(*request.hints.values())
                 if unknown := sorted(named.difference(*(layer.sizes for layer in users))):
                     warnings.append(f"{request.origin}: ignoring {', '.join(unknown)}: its layers have no such loop")
-        return warnings
+        return [*self.repeats, *warnings]
 
 
 def read_mapping_file(path: str | os.PathLike[str]) -> MappingFile:
     document = read_document(Path(path))
     if not isinstance(document.data, list):
         raise document.error([], "expected a list of entries, each starting with `- name:`")
-    requests: dict[str, Request] = {}
+    requests, repeats = dict[str, Request](), list[str]()
     for index, entry in enumerate(validate(document, list[EntrySection])):
-        requests.setdefault(entry.name, _request(entry, document, index))  # the first of a name counts
-    return MappingFile(requests)
+        request = _request(entry, document, index)
+        if (first := requests.setdefault(entry.name, request)) is not request:
+            repeats.append(f"{request.origin}: ignoring this entry: {first.origin} is also named {entry.name}")
+    return MappingFile(requests, tuple(repeats))
 
 
 def _request(entry: EntrySection, document: Document, index: int) -> Request:

@@ -83,6 +83,18 @@ def test_matmuls(nodes):
     assert all(sqnr(found, exact) > 33 for found, exact in outputs)
 
 
+@pytest.mark.parametrize("fill", [-100, -1e4, -3e38, -np.inf])
+@pytest.mark.parametrize("masking", ["m = Add(s, mask)", "n = Add(mask, s) m = Transpose <perm = [0, 2, 1]> (n)"])
+def test_an_attention_mask_does_not_swamp_the_scores(masking, fill):
+    calibration = samples(4, shape=(1, 12, 16))
+    scores = "q = MatMul(x, w) k = Transpose <perm = [0, 2, 1]> (x) s = MatMul(q, k)"
+    constants = {"w": normal(16, 16) / 8, "mask": np.triu(np.full((12, 12), fill, np.float32), 1)}
+    model = model_of(f"{scores} {masking} p = Softmax(m) y = MatMul(p, x)", calibration[0], **constants)
+    module = integer_module(model, calibration)
+    assert not float_layers(module)
+    assert sqnr(interpret(module, [calibration[0]["x"]])[0], onnxruntime_outputs(model, calibration[0])[0]) > 33
+
+
 @pytest.mark.parametrize(("patterns", "names"), [("c", ["c"]), (["[ay]"], ["a", "y"]), (["*"], ["a", "c", "y"])])
 def test_keep_float(patterns, names):
     module = integer_module(sandwich("residual"), samples(2), keep_float=patterns)

@@ -2,6 +2,9 @@
 
 import csv
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from afe.api.layers import model_layers
 from afe.api.mapper import map_model
 from afe.api.sweep import sweep
 from afe.mapping import Options, Window
+from afe.mapping.accelerator.files import read_mapping_file
 from afe.targets.target import BUNDLED
 from afe.tools.afe import main
 from support import model_path, shared_path
@@ -141,6 +145,32 @@ def test_what_has_no_effect_is_warned_of(afe):
     warnings = afe("map m.onnx --mapping typos.yaml").err
     assert "typos.yaml:3: no layer is named haed" in warnings
     assert "typos.yaml:1: ignoring KK" in warnings
+
+
+def test_a_repeated_entry_and_a_misspelt_hint_are_warned_of(afe):
+    Path("twice.yaml").write_text(FIXED + "  spatial_mapping_hint: {D3: [OXX]}\n- name: default\n")
+    warnings = afe("map m.onnx --mapping twice.yaml").err
+    assert "twice.yaml:4: ignoring this entry: twice.yaml:1 is also named default" in warnings
+    assert "twice.yaml:1: ignoring OXX" in warnings
+
+
+def test_a_long_name_goes_last_and_whole(afe):
+    name = "model/conv2d/BiasAdd;" * 5
+    onnx.save(small_model(name), "long.onnx")
+    header, first, *_ = afe("map long.onnx --mapping fixed.yaml").out.splitlines()
+    assert first[header.index("layer") :] == name
+    assert header.index("cycles") < 80
+
+
+def test_an_ascii_locale():
+    onnx.save(small_model("Zoë/卷积"), "named.onnx")
+    Path("named.yaml").write_text(MLSOC.replace("name: mlsoc", "name: Zoë"), "utf-8")
+    line = "map named.onnx --target named.yaml --mapping fixed.yaml --nest * --save saved.yaml --csv saved.csv"
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    printed = subprocess.check_output([sys.executable, "-m", "afe", *line.split()], env=plain)
+    assert rb"On Zo\xeb, Zo\xeb/\u5377\u79ef" in printed
+    assert "Zoë/卷积" in read_mapping_file("saved.yaml").requests
+    assert "Zoë" in Path("saved.csv").read_text("utf-8")
 
 
 def test_operands_can_swap_roles(afe):
