@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +72,21 @@ def run_passes(
             after(step.name, module)
 
 
+@contextmanager
+def _collector_paused() -> Generator[None]:
+    """Nearly all of a compile's millions of objects live to its end, so searching them for garbage only takes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # These two make them old at once, where they would be searched three times.
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
 def compile_program(
     source: Source,
     target: Target,
@@ -96,11 +113,12 @@ def compile_program(
         after("import", module)
     run_passes(module, configured(SIMPLIFY, {}), progress, after)
     quantize_module(module, int8, build_for_host, progress)
-    for step in lower:
-        if tune and isinstance(step, MapLoopsPass):
-            tune_mappings(module, build_for_host)
-        run_passes(module, [step], progress, after)
-    return emit(module)
+    with _collector_paused():
+        for step in lower:
+            if tune and isinstance(step, MapLoopsPass):
+                tune_mappings(module, build_for_host)
+            run_passes(module, [step], progress, after)
+        return emit(module)
 
 
 def build_for_host(module: ModuleOp) -> Model:

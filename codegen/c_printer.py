@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import singledispatch
 
+from xdsl.dialects.builtin import IndexType
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -30,6 +31,7 @@ class CPrinter:
         self.weight_offset: Callable[[loop.WeightsOp], int] | None = None
         self.call_number: Callable[[apu.ParallelOp], int] | None = None
         self._texts: dict[SSAValue, str] = {}
+        self._types: dict[SSAValue, CType] = {}
         self._counts = Counter[str]()
         self._at_hand: dict[SSAValue | None, dict[str, str]] = {}
         self._depth = 1
@@ -52,8 +54,14 @@ class CPrinter:
         self._counts[stem] += 1
         return self._texts[value]
 
+    def c_type(self, value: SSAValue) -> CType:
+        """Kept by value, as unrolled code asks many times and xDSL's types are slow to hash."""
+        if value not in self._types:
+            self._types[value] = CType.of(value)
+        return self._types[value]
+
     def type(self, value: SSAValue) -> str:
-        return "int64_t" if value.type == loop.INDEX else self.values.name(CType.of(value))
+        return "int64_t" if isinstance(value.type, IndexType) else self.values.name(self.c_type(value))
 
     def define(self, value: SSAValue, text: str) -> None:
         unused = "" if value.uses else " __attribute__((unused))"
@@ -179,42 +187,42 @@ def _(op: loop.LookupOp, c: CPrinter) -> None:
 
 @print_op.register
 def _(op: loop.LiteralOp, c: CPrinter) -> None:
-    type = CType.of(op.result)
+    type = c.c_type(op.result)
     text = c.values.literal(op.value.value(type.dtype), type, None if op.first is None else op.first.data)
     c.inline(op.result, text) if type.width == 1 else c.define(op.result, text)
 
 
 @print_op.register
 def _(op: loop.ApplyOp, c: CPrinter) -> None:
-    arguments, types = [c[value] for value in op.values], [CType.of(value) for value in op.values]
-    c.reuse(op.result, c.values.apply(op.function.data, arguments, types, CType.of(op.result)))
+    arguments, types = [c[value] for value in op.values], [c.c_type(value) for value in op.values]
+    c.reuse(op.result, c.values.apply(op.function.data, arguments, types, c.c_type(op.result)))
 
 
 @print_op.register
 def _(op: loop.SplatOp, c: CPrinter) -> None:
-    c.reuse(op.result, c.values.splat(c[op.values[0]], CType.of(op.result)))
+    c.reuse(op.result, c.values.splat(c[op.values[0]], c.c_type(op.result)))
 
 
 @print_op.register
 def _(op: loop.HalfOp, c: CPrinter) -> None:
-    c.define(op.result, c.values.half(c[op.values[0]], op.part.data, CType.of(op.result)))
+    c.define(op.result, c.values.half(c[op.values[0]], op.part.data, c.c_type(op.result)))
 
 
 @print_op.register
 def _(op: loop.LoadOp, c: CPrinter) -> None:
-    type = CType.of(op.result)
+    type = c.c_type(op.result)
     text = c.address(op)[1:] if type.width == 1 else c.values.load(c.address(op), type, op.lanes, op.step)
     c.reuse(op.result, text, op.values[0]) if c.call_number is None else c.define(op.result, text)
 
 
 @print_op.register
 def _(op: apu.LoadPackedOp, c: CPrinter) -> None:
-    c.reuse(op.result, c.values.load(c.address(op), CType.of(op.result), op.lanes, 1), op.values[0])
+    c.reuse(op.result, c.values.load(c.address(op), c.c_type(op.result), op.lanes, 1), op.values[0])
 
 
 @print_op.register
 def _(op: loop.StoreOp, c: CPrinter) -> None:
-    type, value = CType.of(op.value), c[op.value]
+    type, value = c.c_type(op.value), c[op.value]
     c.stored(op.values[0])
     if type.width == 1:
         c.line(f"{c.address(op)[1:]} = {value};")
@@ -237,7 +245,7 @@ def _(op: apu.FlushDenormalsOp, c: CPrinter) -> None:
 
 @print_op.register
 def _(op: apu.DotOp, c: CPrinter) -> None:
-    c.define(op.result, c.values.dot(op.using.data, [c[value] for value in op.values], CType.of(op.result)))
+    c.define(op.result, c.values.dot(op.using.data, [c[value] for value in op.values], c.c_type(op.result)))
 
 
 @print_op.register

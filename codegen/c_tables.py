@@ -155,10 +155,8 @@ MASKED_BY_BYTE = {
     "load": '__asm__("vmovdqu8 %1, %0%{{%2%}}%{{z%}}" : "=v"(r) : "m"({memory}), "Yk"({mask}));',
     "store": '__asm__("vmovdqu8 %1, %0%{{%2%}}" : "=m"({memory}) : "v"(b), "Yk"({mask}));',
 }
-MASKED_BY_WORD = {
-    "load": '__asm__("vmaskmovps %1, %2, %0" : "=x"(r) : "m"({memory}), "x"({mask}));',
-    "store": '__asm__("vmaskmovps %1, %2, %0" : "=m"({memory}) : "x"(b), "x"({mask}));',
-}
+MASKED_LOAD = '__asm__("vmaskmovps %1, %2, %0" : "=x"(r) : "m"({memory}), "x"({mask}));'
+"""AVX2's masked store is not used: AMD's cores take as long over it as over twenty plain ones."""
 
 DOT = {
     "vpdpbusd": '__asm__("vpdpbusd %2, %1, %0" : "+v"(a) : "v"(b), "v"(c)); return a;',

@@ -237,7 +237,7 @@ class Values:
         if self.isa.vector_bytes == 64:
             return tables.MASKED_BY_BYTE[direction].format(memory=memory, mask=f"{(1 << size) - 1:#x}ull")
         mask = self.literal(np.int32(-1), CType(INT32, type.bytes // 4), size // 4)
-        return tables.MASKED_BY_WORD[direction].format(memory=memory, mask=mask) if size % 4 == 0 else None
+        return tables.MASKED_LOAD.format(memory=memory, mask=mask) if size % 4 == 0 and direction == "load" else None
 
 
 def _access_name(verb: str, type: CType, count: int, stride: int) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,19 @@ class Function:
     compares: bool = False
 
     def result_dtype(self, dtypes: Sequence[DType]) -> DType:
-        require(len(dtypes) == self.arity, f"{self.name} takes {self.arity} operands, not {len(dtypes)}")
-        if self.name == "select":
-            require(dtypes[0] == BOOL, f"the condition of select must be bool, not {dtypes[0]}")
-            dtypes = dtypes[1:]
-        require(len(set(dtypes)) == 1, f"the operands of {self.name} differ in type: {', '.join(map(str, dtypes))}")
-        require(dtypes[0].kind in self.kinds, f"{self.name} does not take {dtypes[0]}")
-        return BOOL if self.compares else dtypes[0]
+        return _result_dtype(self.name, *dtypes)
+
+
+@cache
+def _result_dtype(name: str, *dtypes: DType) -> DType:
+    function = FUNCTIONS[name]
+    require(len(dtypes) == function.arity, f"{name} takes {function.arity} operands, not {len(dtypes)}")
+    if name == "select":
+        require(dtypes[0] == BOOL, f"the condition of select must be bool, not {dtypes[0]}")
+        dtypes = dtypes[1:]
+    require(len(set(dtypes)) == 1, f"the operands of {name} differ in type: {', '.join(map(str, dtypes))}")
+    require(dtypes[0].kind in function.kinds, f"{name} does not take {dtypes[0]}")
+    return BOOL if function.compares else dtypes[0]
 
 
 def _remainder(a: Array, b: Array) -> Array:

@@ -1,7 +1,7 @@
 """LOMA for a CPU: choose a register tile, then try the orderings of the prime factors of the loops that remain.
 
 Each ordering is allocated bottom-up: a cache holds the innermost loops whose data fit in it. What crosses each
-boundary, with the register tile's own cycles, is the cost.
+boundary, with the register tile's own cycles, is the cost. The constants are fitted to measurements on Zen 3.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,15 +18,17 @@ from .schedule import Axis, Loop, Mapping, Tag, cut
 
 LPF_LIMIT = 4
 """For the parallel loops. More factors cost search time, and gained nothing measurable."""
-USABLE = 0.7
+USABLE = 0.6
 """Of a cache, which is neither fully associative nor the kernel's alone."""
-BYTES_PER_CYCLE = {"l1": 24, "l2": 4}
+BYTES_PER_CYCLE = {"l1": 48, "l2": 10}
 """How fast each cache fills."""
-EXPOSED = {"l1": 0.08, "l2": 0.3}
+EXPOSED = {"l1": 0.03, "l2": 0.22}
 """The share of that time which arithmetic does not hide, even when there is enough of it."""
-CYCLES_PER_RUN = (4, 24)
+CYCLES_PER_RUN = (1.5, 6)
 """For each stretch of memory that the first cache takes in: if the whole tensor fits the second cache, and if not."""
-COPY_COST = 0.02
+PARTIAL_SUM_CYCLES = (4, 12)
+"""For loading and storing a vector of sums: if all of them stay in the first cache, and if not."""
+COPY_COST = 0.01
 """Each copy of the code costs compile time, and a place in the instruction cache."""
 BLOCK_CYCLES = 3000
 """A smaller block would not repay handing it to another thread."""
@@ -137,14 +139,17 @@ class _Search:
             filling = sum(touched[boundary]) * prod(trips[:boundary]) / BYTES_PER_CYCLE[cache]
             cycles += max(0, filling - self.compute) + filling * EXPOSED[cache]
             if cache == "l1":
-                cycles += self.restarts(tiles[fits]) * prod(trips[:fits])
+                cycles += self.restarts(tiles[boundary]) * prod(trips[:boundary])
             if fits < len(loops):
                 loops[fits] = replace(loops[fits], holds=(*loops[fits].holds, ("all", cache)))
         cycles *= 1 + COPY_COST * prod(self._copies(axis, loops) for axis in self.tile.axes)
         if self.is_threaded:
             loops = self._with_threads(loops, trips, cycles)
             cycles = self._shared(loops, touched, cycles)
-        return Candidate(cycles, Mapping((*loops, *self.tile.loops())))
+        inner = self.tile.loops()
+        if self._prefetches_results:
+            inner[-1] = replace(inner[-1], prefetches=True)
+        return Candidate(cycles, Mapping((*loops, *inner)))
 
     def _copies(self, axis: Axis, loops: Sequence[Loop]) -> int:
         """How many times the register tile's code is written out, for tiles of an axis that differ in size."""
@@ -162,7 +167,7 @@ class _Search:
             return 0
         kept = prod(size for axis, size in tiles[is_reduced.index(True)].items() if not self.problem.is_reduced(axis))
         vectors = prod(size for _, size in self.problem.parallel) / self.tile.width
-        return (visits + 1) * vectors * (1.5 if 4 * kept < self.problem.cpu.l1_bytes else 3)
+        return (visits + 1) * vectors * PARTIAL_SUM_CYCLES[4 * kept > self.problem.cpu.l1_bytes / 2]
 
     def _waits_for_weights(self, loops: Sequence[Loop]) -> float:
         """Weights are read once a run, from far away; the first rows to need them wait, unless they were prefetched."""
@@ -195,6 +200,12 @@ class _Search:
             cycles += read_twice / BYTES_PER_CYCLE["l2"] * EXPOSED["l2"] / THREADS
         longest_share = min(1, -(-blocks // THREADS) * (largest if blocks < ENOUGH_BLOCKS else 1 / blocks))
         return cycles * (1 + THREADS * longest_share) / 2 * (1 + 0.1 / blocks)
+
+    @cached_property
+    def _prefetches_results(self) -> bool:
+        """A product writes a few lines of many rows at once, which no hardware prefetcher foresees."""
+        is_product = bool(self.problem.reduced) and self.tile.lane is not None and not self.tile.slides
+        return is_product and self.problem.result_bytes > 2 * self.problem.cpu.l2_bytes
 
     @cached_property
     def _weights(self) -> Access | None:

@@ -106,6 +106,8 @@ class Problem:
     final_work: int
     """And for each result."""
     has_dot_factors: bool
+    result_bytes: int
+    """Of the whole tensor, or of the box that a fused producer is stored in."""
     cut: frozenset[str]
     """Dimensions of which this is only a part. Its panels of packed weights must line up with the other parts'."""
 
@@ -154,6 +156,7 @@ class Problem:
             step_work + (not (is_product and space.body.dtype.kind == "f")),
             work(space.body) - step_work,
             reduction is not None and dot_factors(reduction) is not None,
+            result.span * space.body.dtype.itemsize,
             frozenset(name for name, size in parallel.items() if size < space.parallel[name]),
         )
 

@@ -11,6 +11,13 @@ ISSUE_WIDTH = 4
 PORTS = 2
 """For vector arithmetic, and as many for loads."""
 LATENCY = 4
+LOAD_DRAG = 0.2
+"""Loads seldom hide perfectly behind arithmetic, so of two tiles that could both, the lighter is quicker."""
+LOPSIDED = 1.06
+"""A product's tile with one vector, or with more vectors than rows, is measured to be this much slower."""
+START_CYCLES = 8
+DIVISION_CYCLES = 2
+"""For the address of a row, where rows are not a constant distance apart."""
 MAX_POINTERS = 8
 """Rows whose addresses are not a constant distance apart each need a general register."""
 WAYS = 8
@@ -88,14 +95,16 @@ def compute_cycles(problem: Problem, tile: RegisterTile) -> float:
     is_guarded = tile.lane is not None and not problem.guarded.isdisjoint(tile.lane)
     final = problem.final_work + sum(_access_cost(problem, tile, a) for a in problem.accesses if not a.is_reduced)
     final = final * (tile.width if is_guarded else 1) + 12 * is_across
+    is_scattered = any(not _runs_on(problem, access, tile.row or ()) for access in problem.accesses)
     total = 0.0
     for row_count, rows in cut(problem.size(tile.row) if tile.row else 1, tile.rows, evenly=True):
         for vector_count, vectors in cut(1 if is_across else lane_vectors, tile.vectors):
             work = rows * vectors * tile.steps * step_work
             loads = sum(_loads(problem, tile, a, rows, vectors) for a in problem.accesses if a.is_reduced)
-            # Loads seldom hide perfectly behind arithmetic, so of two tiles that could both, prefer the lighter.
-            body = max(work / PORTS, loads / PORTS, (work + loads + 3) / ISSUE_WIDTH, LATENCY * tile.steps) + loads / 4
-            reduction = bodies * body + 8 if problem.reduced else 1.5
+            body = max(work / PORTS, loads / PORTS, (work + loads + 3) / ISSUE_WIDTH, LATENCY * tile.steps)
+            is_lopsided = not tile.slides and (vectors == 1 or (vectors > rows and tile.dot == 1))
+            body = (body + loads * LOAD_DRAG) * (LOPSIDED if is_lopsided else 1)
+            reduction = bodies * body + START_CYCLES + rows * is_scattered * DIVISION_CYCLES if problem.reduced else 1.5
             total += row_count * vector_count * (reduction + rows * vectors * final / PORTS)
     return total * others
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from math import gcd, prod
-from typing import Any
+from typing import Any, NamedTuple
+
+from .lazy import lazy
 
 
-@dataclass(frozen=True)
-class Variable:
+class Variable(NamedTuple):
     """Takes the values 0 to `size` - 1."""
 
     name: str
@@ -75,13 +75,16 @@ class Index:
     def sum(parts: Iterable[Index | int]) -> Index:
         terms: dict[Atom, int] = {}
         constant = 0
-        for part in map(Index.of, parts):
+        for part in parts:
+            if not isinstance(part, Index):
+                constant += int(part)
+                continue
             constant += part.constant
             for atom, factor in part.terms:
                 terms[atom] = terms.get(atom, 0) + factor
-        return _recombine(Index(tuple((atom, factor) for atom, factor in terms.items() if factor), constant))
+        return _recombine(Index(tuple([term for term in terms.items() if term[1]]), constant))
 
-    @cached_property
+    @lazy
     def _key(self) -> tuple[frozenset[tuple[Atom, int]], int]:
         return frozenset(self.terms), self.constant
 
@@ -91,15 +94,15 @@ class Index:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    @cached_property
+    @lazy
     def low(self) -> int:
         return self.constant + sum(factor * _bounds(atom)[factor < 0] for atom, factor in self.terms)
 
-    @cached_property
+    @lazy
     def high(self) -> int:
         return self.constant + sum(factor * _bounds(atom)[factor > 0] for atom, factor in self.terms)
 
-    @cached_property
+    @lazy
     def variables(self) -> dict[str, int]:
         """The size of each variable, in order of appearance."""
         sizes: dict[str, int] = {}
@@ -113,7 +116,9 @@ class Index:
     __radd__ = __add__
 
     def __mul__(self, by: int) -> Index:
-        return Index(tuple((atom, factor * by) for atom, factor in self.terms), self.constant * by) if by else Index()
+        if by in (0, 1):
+            return self if by else Index()
+        return Index(tuple([(atom, factor * by) for atom, factor in self.terms]), self.constant * by)
 
     __rmul__ = __mul__
 
@@ -127,6 +132,8 @@ class Index:
         return -self + other
 
     def __floordiv__(self, by: int) -> Index:
+        if by == 1:
+            return self
         whole, rest = self._split(by)
         if rest.low // by == rest.high // by:
             return whole + rest.low // by
@@ -182,17 +189,14 @@ class Index:
             return self
 
         def replace(atom: Atom) -> Index:
-            match atom:
-                case Variable():
-                    return values.get(atom.name, Index(((atom, 1),)))
-                case Quotient(inner, by):
-                    return inner.substitute(values) // by
-                case Remainder(inner, by):
-                    return inner.substitute(values) % by
-                case Minimum(inner, by):
-                    return inner.substitute(values).at_most(by)
+            if isinstance(atom, Variable):
+                return values[atom.name] if atom.name in values else Index(((atom, 1),))
+            inner = atom.inner.substitute(values)
+            if isinstance(atom, Minimum):
+                return inner.at_most(atom.by)
+            return inner // atom.by if isinstance(atom, Quotient) else inner % atom.by
 
-        return Index.sum((self.constant, *(replace(atom) * factor for atom, factor in self.terms)))
+        return Index.sum([self.constant, *[replace(atom) * factor for atom, factor in self.terms]])
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         """The value for variables that are integers or numpy arrays."""

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from .index import Index, unravel
+from .lazy import lazy
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Layout:
     def padded_shape(self) -> tuple[int, ...]:
         return tuple(prod(size for size, _ in axis) for axis in self.axes)
 
-    @property
+    @lazy
     def strides(self) -> tuple[int, ...] | None:
         """One for each axis, unless an axis is cut into blocks."""
         return None if any(len(axis) > 1 for axis in self.axes) else tuple(axis[0][1] for axis in self.axes)
@@ -60,6 +61,9 @@ class Layout:
         return 1 + sum((size - 1) * stride for axis in self.axes for size, stride in axis)
 
     def offset(self, indices: Sequence[Index]) -> Index:
+        if (strides := self.strides) is not None:
+            pairs = zip(indices, strides, self.axes, strict=True)
+            return Index.sum([index * stride for index, stride, axis in pairs if axis[0][0] > 1])
         return Index.sum(
             digit * stride
             for index, axis in zip(indices, self.axes, strict=True)

@@ -44,7 +44,10 @@ class Loop:
     computes: tuple[int, ...] = ()
     """Fused producers, by their place in the kernel: each iteration first computes the part of them that it reads."""
     prefetches: bool = False
-    """Whether each iteration fetches, a little at a time, the weights that the next one will read."""
+    """Whether each iteration fetches, a little at a time, the weights that the next one will read.
+
+    On the vector loop: whether a register tile asks for its results' memory before it starts on their sums.
+    """
     across: str = ""
     """The axis of the array that a spatial loop is on."""
 

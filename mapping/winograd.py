@@ -9,7 +9,7 @@ each axis, and a strided window is the sum of its phases, each of which is a pla
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, cached_property
 from itertools import product
 from math import lcm, prod
 from typing import Any
@@ -29,6 +29,24 @@ MEMORY_BYTES_PER_CYCLE = 4.5
 """For weights, which are read once a run and so come from far away."""
 
 Matrix = tuple[tuple[Fraction, ...], ...]
+Sum = list[tuple[float, "int | Sum"]]
+"""Multiples of columns and of inner sums. A factor of 1 comes first, if there is one."""
+
+
+def _grouped(row: Sequence[Fraction], marks: Sequence[tuple[int, object]]) -> Sum:
+    """Columns with equal marks are summed first, without their common factor, so that rows can share those sums."""
+    groups: dict[object, list[int]] = {}
+    for column, mark in marks:
+        if row[column]:
+            groups.setdefault(mark, []).append(column)
+    terms: Sum = []
+    for columns in groups.values():
+        common = min((row[column] for column in columns), key=abs)
+        if all(factor.denominator == 1 for factor in row) and any(row[column] % common for column in columns):
+            common = Fraction(1)  # An integer transform must stay one.
+        inner: Sum = [(float(row[column] / common), column) for column in columns]
+        terms.append((float(common), sorted(inner, key=lambda term: term[0] != 1)))
+    return sorted(terms, key=lambda term: term[0] != 1)
 
 
 @dataclass(frozen=True)
@@ -56,6 +74,16 @@ class Algorithm:
     def reach(self) -> int:
         """How many inputs a tile reads."""
         return len(self.input[0])
+
+    @cached_property
+    def input_sums(self) -> list[Sum]:
+        """The rows of opposite points agree in their even terms, and differ by a sign in their odd ones."""
+        marks = [(column, column // self.stride % 2) for column in reversed(range(self.reach))]
+        return [_grouped(row, marks) for row in self.input]
+
+    @cached_property
+    def output_sums(self) -> list[Sum]:
+        return [_grouped(row, list(enumerate(self.twins))) for row in self.output]
 
 
 def _monic(roots: Sequence[Fraction], terms: int) -> list[Fraction]:
@@ -185,8 +213,13 @@ class Layer:
             return products(self.images * prod(self.positions), prod(self.taps), *kind)
         tiles = self.images * prod(-(-size // tile) for size, tile in zip(self.positions, tiling, strict=True))
         planes = prod(each.planes for each in self.algorithms(tiling))
-        transforms = tiles * planes * (channel_vectors / (1 + self.is_integer) + filter_vectors) * 4
-        return 1.1 * products(tiles, planes, *((2, 3.8) if self.is_integer else (4, 2))) + transforms + 3000
+        per_plane = 0.8 * max(each.planes for each in self.algorithms(tiling))
+        transforms = tiles * planes * (channel_vectors / (1 + self.is_integer) + filter_vectors) * per_plane
+        # A direct kernel hides the reading and writing of large images behind its arithmetic.
+        image = self.images * prod(self.positions) * (self.channels * prod(self.strides) + self.filters)
+        waiting = max(0, image * (1 if self.is_integer else 4) - 8 * cpu.l2_bytes) / MEMORY_BYTES_PER_CYCLE
+        kind = (2, 3.2) if self.is_integer else (4, 2)
+        return 1.05 * products(tiles, planes, *kind) + transforms + waiting + 3000
 
 
 def worthwhile_tilings(layer: Layer, cpu: Cpu) -> list[tuple[int, ...]]:

@@ -56,6 +56,7 @@ class _Grouping:
         self.order = {kernel: position for position, kernel in enumerate(kernels)}
         self.parts = {kernel: Part(kernel.space(as_if_fused=True), kernel.result, cpu) for kernel in kernels}
         self.groups: dict[Operation | None, Group] = {k: Group((k,), self.parts[k].alone) for k in kernels}
+        self._tried: set[frozenset[Group]] = set()
 
     def _closure(self, kernel: KernelOp) -> list[Group]:
         """Its group, its readers', and so on until only the last group's result is needed outside; or none."""
@@ -73,8 +74,9 @@ class _Grouping:
         """Nest a kernel in its readers, if the estimate falls."""
         groups = self._closure(kernel) if self.groups[kernel].kernels[-1] is kernel else []
         merged = sorted((member for group in groups for member in group.kernels), key=self.order.__getitem__)
-        if not 1 < len(merged) <= MAX_PRODUCERS + 1:
+        if not 1 < len(merged) <= MAX_PRODUCERS + 1 or frozenset(groups) in self._tried:
             return
+        self._tried.add(frozenset(groups))
         *producers, root = (self.parts[member] for member in merged)
         apart = sum(group.cycles for group in groups)
         apart += sum(self.parts[group.kernels[-1]].round_trip for group in groups[:-1])
@@ -86,7 +88,8 @@ class _Grouping:
 def _groups(kernels: list[KernelOp], cpu: Cpu) -> list[Group]:
     """The largest results have the most to gain, and go first. Small ones gain only by sharing a large operand."""
     grouping = _Grouping(kernels, cpu)
-    for kernel in sorted(kernels[::-1], key=lambda kernel: -grouping.parts[kernel].bytes):
+    # Twice, as a reader that has become part of a later kernel is cut along other dimensions.
+    for kernel in 2 * sorted(kernels[::-1], key=lambda kernel: -grouping.parts[kernel].bytes):
         part = grouping.parts[kernel]
         if part.bytes > cpu.l1_bytes / 2 or part.operand_bytes(part.shape, ()) > cpu.l2_bytes / 2:
             grouping.try_merging(kernel)

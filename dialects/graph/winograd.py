@@ -1,9 +1,8 @@
 """The two transforms of a Winograd convolution. Between them lies an ordinary batched matmul."""
 
 from abc import ABC
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from fractions import Fraction
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,51 +12,35 @@ from xdsl.irdl import irdl_op_definition, prop_def
 
 from ...mapping.index import Index
 from ...mapping.space import Formula, Reader, choose
-from ...mapping.winograd import POINTS, WHOLE_POINTS, Algorithm, Matrix, algorithm, points_needed, transform
+from ...mapping.winograd import POINTS, WHOLE_POINTS, Algorithm, Sum, algorithm, points_needed, transform
 from ..functions import apply
 from ..numbers import IntsAttr
 from ..tensors import Array, Shape, dtype_of, require, shape_of, tensor_type
 from .movement import UnaryOp
 
-Term = tuple[Fraction, Formula]
-Groups = Iterable[tuple[int, Hashable]]
-"""A matrix's columns, each with the mark of the group in which it is summed first."""
 
-
-def _sum(terms: Sequence[Term]) -> Formula:
-    (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
-    total = total if factor == 1 else apply("mul", total, float(factor))
+def _sum(terms: Sum, values: Sequence[Formula]) -> Formula:
+    (factor, total), *others = ((n, values[part] if isinstance(part, int) else _sum(part, values)) for n, part in terms)
+    total = total if factor == 1 else apply("mul", total, factor)
     for factor, value in others:
-        if abs(factor) == 1:
-            total = apply("add" if factor > 0 else "sub", total, value)
-        elif value.dtype.kind == "f":
-            total = apply("fma", value, float(factor), total)
+        if abs(factor) != 1 and value.dtype.kind == "f":
+            total = apply("fma", value, factor, total)
         else:
-            total = apply("add" if factor > 0 else "sub", total, apply("mul", value, float(abs(factor))))
+            term = value if abs(factor) == 1 else apply("mul", value, abs(factor))
+            total = apply("add" if factor > 0 else "sub", total, term)
     return total
 
 
-def _combination(row: Sequence[Fraction], values: Sequence[Formula], groups: Groups) -> Formula:
-    """Each group is summed apart and without its common factor, so that other rows find the same sum at hand."""
-    grouped: dict[Hashable, list[Term]] = defaultdict(list)
-    for column, mark in groups:
-        grouped[mark] += [(row[column], values[column])] if row[column] else []
-    sums: list[Term] = []
-    for terms in filter(None, grouped.values()):
-        common = min((factor for factor, _ in terms), key=abs)
-        is_whole = all(factor % common == 0 for factor, _ in terms)
-        common = common if is_whole or values[0].dtype.kind == "f" else Fraction(1)
-        sums.append((common, _sum([(factor / common, value) for factor, value in terms])))
-    return _sum(sums)
+def _transformed(axes: Sequence[tuple[Sequence[Sum], int, Index]], value: Callable[..., Formula]) -> Formula:
+    """One element of a tile with each axis multiplied by a matrix: its rows, its width, and the row to take.
 
-
-def _transformed(axes: Sequence[tuple[Matrix, Groups, Index]], value: Callable[..., Formula]) -> Formula:
-    """One element of a tile with each axis multiplied by its matrix. The guards vanish where a mapping expands it."""
+    The guards that pick the row vanish where a mapping expands its dimension.
+    """
     if not axes:
         return value()
-    (matrix, groups, row), *inner = axes
-    values = [_transformed(inner, lambda *at, column=column: value(column, *at)) for column in range(len(matrix[0]))]
-    return choose(row, range(len(matrix)), lambda number: _combination(matrix[number], values, groups))
+    (rows, width, row), *inner = axes
+    values = [_transformed(inner, partial(value, column)) for column in range(width)]
+    return choose(row, range(len(rows)), lambda number: _sum(rows[number], values))
 
 
 class WinogradOp(UnaryOp, ABC):
@@ -105,11 +88,7 @@ class WinogradInputOp(WinogradOp):
     def element(self, at: Sequence[Index], *operands: Reader) -> Formula:
         algorithms, (n, *tiles, c) = self.algorithms, at[len(self.tile.data) :]
         corners = [tile * each.tile * each.stride for tile, each in zip(tiles, algorithms, strict=True)]
-        # The rows of opposite points agree in their even terms, and differ by a sign in their odd ones.
-        axes = [
-            (each.input, [(column, column // each.stride % 2) for column in reversed(range(each.reach))], plane)
-            for each, plane in zip(algorithms, at, strict=False)
-        ]
+        axes = [(each.input_sums, each.reach, plane) for each, plane in zip(algorithms, at, strict=False)]
         return _transformed(axes, lambda *offsets: operands[0]([n, *map(Index.__add__, corners, offsets), c]))
 
 
@@ -137,8 +116,5 @@ class WinogradOutputOp(WinogradOp):
     def element(self, at: Sequence[Index], *operands: Reader) -> Formula:
         algorithms, (n, *positions, k) = self.algorithms, at
         tiles = [position // each.tile for position, each in zip(positions, algorithms, strict=True)]
-        axes = [
-            (each.output, list(enumerate(each.twins)), position % each.tile)
-            for each, position in zip(algorithms, positions, strict=True)
-        ]
+        axes = [(each.output_sums, each.planes, at % each.tile) for each, at in zip(algorithms, positions, strict=True)]
         return _transformed(axes, lambda *planes: operands[0]([*map(Index.of, planes), n, *tiles, k]))

@@ -1,8 +1,7 @@
 """Building loop IR."""
 
-from collections import ChainMap
 from collections.abc import Callable, Generator, Hashable, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -49,18 +48,19 @@ class LoopBuilder:
         self.block = block
         self.location: LocationAttr = UnknownLoc()
         self._variables: dict[str, SSAValue] = {}
-        self._known: ChainMap[Hashable, SSAValue] = ChainMap()
+        self._known: dict[Hashable, SSAValue] = {}
 
     def insert(self, op: Operation) -> Operation:
         op.location = self.location
         self.block.add_op(op)
         return op
 
-    def once(self, key: Hashable, make: Callable[[], SSAValue]) -> SSAValue:
-        """What `make` gave for this key in this block or one around it, else what it gives now."""
-        if key not in self._known:
-            self._known[key] = make()
-        return self._known[key]
+    def once(self, key: Hashable, make: Callable[[], SSAValue], location: object = None) -> SSAValue:
+        """What `make` gave for this key in this block or one around it, else what it gives now, `located` there."""
+        if (value := self._known.get(key)) is None:
+            with nullcontext() if location is None else self.located(location):
+                value = self._known[key] = make()
+        return value
 
     def _pure(self, key: Hashable, make: Callable[[], loop.LowOp]) -> SSAValue:
         return self.once(key, lambda: self.insert(make()).results[0])
@@ -68,7 +68,7 @@ class LoopBuilder:
     @contextmanager
     def inside(self, block: Block) -> Generator[None]:
         outer = self.block, self._known
-        self.block, self._known = block, self._known.new_child()
+        self.block, self._known = block, self._known.copy()
         yield
         self.block, self._known = outer
 
@@ -169,13 +169,16 @@ class LoopBuilder:
 
     def apply(self, function: str, *values: SSAValue, dtype: DType | None = None) -> SSAValue:
         """Scalars among vectors are splat. Conversions need `dtype`."""
-        width = max(map(size_of, values))
-        result = FUNCTIONS[function].result_dtype([dtype_of(value) for value in values]) if dtype is None else dtype
-        operands = [self.splat(value, width) for value in values]
-        type = value_type(result, width)
-        return self._pure(
-            (function, result, *values), lambda: loop.ApplyOp(operands, type, function=WordAttr(function))
-        )
+
+        def make() -> SSAValue:
+            width = max(map(size_of, values))
+            result = FUNCTIONS[function].result_dtype([*map(dtype_of, values)]) if dtype is None else dtype
+            operands = [self.splat(value, width) for value in values]
+            return self.insert(loop.ApplyOp(operands, value_type(result, width), function=WordAttr(function))).results[
+                0
+            ]
+
+        return self.once((function, dtype, *values), make)
 
     def buffer(self, shape: Sequence[int], dtype: DType, layout: Layout | None = None, name: str = "tile") -> SSAValue:
         """Memory for one thread."""

@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 from ...dialects.tensors import dtype_of
 from ...mapping.index import Index
 from ...mapping.layout import Layout
+from ...mapping.lazy import lazy
 from ...mapping.space import Apply, Formula, Guard, Literal, Lookup, Read, Reduce
 from ...targets.cpu import InstructionSet
 from .builder import SCALAR, Lanes, LoopBuilder
@@ -44,8 +45,17 @@ class Point:
 
     def split(self, index: Index) -> tuple[Index, int | None]:
         """An index in the first lane, and its step to the next lane, if that is constant."""
-        index = index.substitute(self.indices)
+        index = self.of(index)
         return index.substitute({LANE: Index()}), index.stride(LANE)
+
+    def of(self, index: Index) -> Index:
+        if index.terms not in self._values:  # Many reads and guards differ only in their constants.
+            self._values[index.terms] = Index(index.terms).substitute(self.indices)
+        return self._values[index.terms] + index.constant
+
+    @lazy
+    def _values(self) -> dict[Hashable, Index]:
+        return {}
 
 
 class Elements:
@@ -81,8 +91,7 @@ class Elements:
             return point.given[formula]
         axes = self._axes_of(formula)
         place = point if axes is None else (point.lanes, *map(point.indices.get, axes))
-        with self.build.located(self.origins.get(formula)):
-            return self.build.once((formula, place), lambda: self._compute(formula, point))
+        return self.build.once((formula, place), lambda: self._compute(formula, point), self.origins.get(formula))
 
     def _axes_of(self, formula: Formula) -> frozenset[str] | None:
         """The variables that a value depends on, so that points which agree in them share it; None if it is `given`."""
@@ -142,7 +151,7 @@ class Elements:
         return self.build.once(key, lambda: self.build.load(source.buffer, first, lanes, stride))
 
     def _guard(self, guard: Guard, point: Point) -> SSAValue:
-        conditions = [self._over_axes(condition).substitute(point.indices) for condition in guard.conditions]
+        conditions = [point.of(self._over_axes(condition)) for condition in guard.conditions]
         if any(condition.high < 0 for condition in conditions):
             return self.value(guard.otherwise, point)
         undecided = [condition for condition in conditions if condition.low < 0]

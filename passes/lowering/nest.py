@@ -4,11 +4,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from math import prod
 
+from ...dialects import loop
 from ...dialects.kernel import KernelOp
 from ...dialects.tensors import dtype_of
 from ...errors import MappingError
 from ...mapping.index import Index, unravel
 from ...mapping.regions import Reach, Span, needed_regions
+from ...mapping.space import reads
 from ...mapping.vectors import lanes_of
 from ...targets.cpu import InstructionSet
 from .accumulate import Accumulation
@@ -108,4 +110,19 @@ class Nest:
             point = tile.point()
             store(replace(point, given={reduction: self.elements.value(reduction.body, point)}))
         else:
+            if self.walker.loops[-1].prefetches:
+                self._prefetch_results(depths, tile, indices)
             Accumulation(reduction, self.walker, self.elements).run(depths, tile, store)
+
+    def _prefetch_results(self, depths: Sequence[int], tile: Tile, indices: tuple[Index, ...]) -> None:
+        """The cache lines that the epilogue will write and read arrive while the reduction runs."""
+        reduction, elements = self.space.reduction, self.elements
+        later = [read for read in self.space.reads if reduction and read not in reads(reduction)]
+        sources = [self.target, *(elements.sources[read.operand] for read in later if read.indices == indices)]
+
+        def ask(inner: Tile) -> None:
+            for source in sources:
+                first, _ = inner.point().split(elements.offset(source, indices))
+                self.build.insert(self.build.indexed(loop.PrefetchOp, [source.buffer], first))
+
+        self.walker.walk(self.walker.parallel(depths), tile, ask)
