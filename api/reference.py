@@ -1,7 +1,8 @@
 """Right answers from a runtime that shares no code with afe, and how far a result may lie from them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 from ..errors import ModelError
 from ..runtime.memory import float_tolerance
 from .arrays import Arrays
+
+_FINE_GAP = 1e-6
+"""ONNX Runtime's Sigmoid, for one, is only this close to the truth, however small its results are."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,20 @@ class Comparison:
 class Expectation:
     arrays: Arrays
     allowed: Mapping[str, float]
+    second_opinion: Callable[[], Arrays] = dict
+    """It is slow, and so is asked only about gaps that may be the first runtime's own rounding."""
 
     def compare(self, results: Arrays) -> tuple[Comparison, ...]:
-        return tuple(compare(name, results[name], self.arrays[name], self.allowed[name]) for name in self.arrays)
+        return tuple(self._compare(name, results[name]) for name in self.arrays)
+
+    def _compare(self, name: str, actual: NDArray[Any]) -> Comparison:
+        first = compare(name, actual, self.arrays[name], self.allowed[name])
+        is_fine = actual.dtype.kind == "f" and first.error * _magnitude(self.arrays[name]) < _FINE_GAP
+        if first.passed or not is_fine or name not in self.second_opinion():
+            return first
+        second = compare(name, actual, self.second_opinion()[name], self.allowed[name])
+        detail = f"by onnx.reference, from which ONNX Runtime is itself {first.error:.2g} away"
+        return replace(second, detail=detail) if second.passed else first
 
     def faults(self, results: Arrays) -> list[Comparison]:
         return [comparison for comparison in self.compare(results) if not comparison.passed]
@@ -87,10 +102,11 @@ class Reference:
     def expect(self, names: Sequence[str], feeds: Arrays) -> Expectation:
         """For those of the named values that are tensors."""
         arrays = self._run(names, feeds) if names else {}
+        second_opinion = cache(partial(self._second_opinion, list(arrays), feeds))
         if self.tolerance is not None:
-            return Expectation(arrays, dict.fromkeys(arrays, self.tolerance))
+            return Expectation(arrays, dict.fromkeys(arrays, self.tolerance), second_opinion)
         if not self._is_quantized:
-            return Expectation(arrays, {name: float_tolerance(array.dtype) for name, array in arrays.items()})
+            return Expectation(arrays, {name: float_tolerance(arrays[name].dtype) for name in arrays}, second_opinion)
         # A sum that falls near a tie may round either way, and the layers after it spread the difference.
         # So the yardstick is one step, or how far ONNX Runtime's own two ways of running the model lie apart.
         optimised = self._run(list(arrays), feeds, optimise=True) if arrays else {}
@@ -99,6 +115,14 @@ class Reference:
             step = {"i": 1 / _magnitude(array), "u": 1 / _magnitude(array), "b": 0}.get(array.dtype.kind, 1 / 127)
             allowed[name] = max(step, 2 * compare(name, optimised[name], array, 0).error)
         return Expectation(arrays, allowed)
+
+    def _second_opinion(self, names: Sequence[str], feeds: Arrays) -> Arrays:
+        other = Reference(self.model)
+        other.name = "onnx.reference"
+        try:
+            return {} if self.name == other.name else other._run(names, feeds)
+        except ModelError:
+            return {}
 
     def _run(self, names: Sequence[str], feeds: Arrays, optimise: bool = False) -> Arrays:
         shapes = {value.name: value.type.tensor_type.shape.dim for value in self.model.graph.input}

@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from ..dialects.attributes import MappingAttr
-from ..dialects.graph import ConstantOp, StageOp, YieldOp
+from ..dialects.graph import ConstantOp, ContractionOp, StageOp, YieldOp
 from ..dialects.kernel import CompiledStageOp, KernelOp
 from ..dialects.locations import node_names
 from ..dialects.module import functions, target_of
@@ -22,6 +22,7 @@ from ..dialects.text import parse_module
 from ..errors import AfeError
 from ..mapping.cpu import BYTES_PER_CYCLE, best_mapping
 from ..mapping.cpu_registers import PORTS
+from ..mapping.fusion import MAX_WORK, Part
 from ..mapping.memory import live_bytes
 from ..mapping.schedule import Mapping
 from ..mapping.space import Apply, Formula
@@ -123,7 +124,7 @@ def make_report(model: Model, feeds: Feeds | None, source: Path | None = None) -
         for value in stage.inputs
         if isinstance(value.owner, StageOp)
     }
-    roofs = [*([_mla_roof(target.accelerator)] if target.accelerator else []), _cpu_roof(target.cpu)]
+    roofs = [*([_mla_roof(target.accelerator)] if target.accelerator else []), _cpu_roof(target.cpu, module)]
     memory = _memory(module, model.manifest)
     return Report(model.manifest, layers.in_order(), sorted(edges), roofs, _nominal_clock(), memory, damage, notes)
 
@@ -150,10 +151,10 @@ class _Layers:
                 self.find(stage.stage, stage.nodes)
 
     def find(self, stage: int, nodes: Sequence[str]) -> Layer:
-        """The smallest layer that has all these nodes, which is a new one if there is none."""
+        """The smallest layer that has all these nodes, and if possible starts as they do; else a new one."""
         sharing = [layer for layer in self._layers[stage, next(iter(nodes), None)] if {*nodes} <= {*layer.nodes}]
         if sharing:
-            return min(sharing, key=lambda layer: len(layer.nodes))
+            return min(sharing, key=lambda layer: (layer.nodes[:1] != tuple(nodes[:1]), len(layer.nodes)))
         self._all.append(layer := Layer(stage, self._backends[stage], tuple(nodes)))
         for node in nodes or [None]:
             self._layers[stage, node].append(layer)
@@ -210,10 +211,13 @@ def _add_kernel(layer: Layer, kernel: KernelOp, cpu: Cpu) -> None:
             space, mapping = part.space(), part.mapping.data
             steps = _arithmetic(space.reduction.body) if space.reduction else 0
             each = _arithmetic(space.body) - steps + (steps + 1) * prod(space.reduced.values()) * bool(space.reduction)
+            if not space.reduction and (transform := Part(space, None, cpu)).periods:
+                each, cycles = min(each, MAX_WORK), transform.alone  # its elements share most of their arithmetic
+            else:
+                cycles = best_mapping(problem_of(part, cpu)).cycles  # the cost model prices only mappings that it finds
             layer.operations += each * prod(space.parallel.values())
             layer.nests.append(_format_nest(mapping, space.sizes))
-            # For the best mapping of this part alone, as the cost model prices only those that it finds.
-            layer.estimated_cycles = (layer.estimated_cycles or 0) + best_mapping(problem_of(part, cpu)).cycles
+            layer.estimated_cycles = (layer.estimated_cycles or 0) + cycles
 
 
 def _arithmetic(formula: Formula) -> int:
@@ -237,10 +241,13 @@ def _mla_roof(accelerator: Accelerator) -> Roof:
     return Roof(Backend.MLA.value, {"int8": 2 * accelerator.units}, bits / 8)
 
 
-def _cpu_roof(cpu: Cpu) -> Roof:
+def _cpu_roof(cpu: Cpu, module: ModuleOp) -> Roof:
+    """For the kinds of product that the model has."""
+    kinds = {dtype_of(op.result).kind for op in module.walk() if isinstance(op, ContractionOp)} or {"f"}
     floats = PORTS * cpu.isa.vector_bytes / 4 * (1 + cpu.isa.fused_multiply_add)
     gain = {None: 1, "vpmaddubsw": 4 / 3}.get(cpu.isa.dot, 4)
-    return Roof(Backend.APU.value, {"float32": floats, "int8": floats * gain}, BYTES_PER_CYCLE["l2"])
+    peaks = {"float32": floats} if "f" in kinds else {}
+    return Roof(Backend.APU.value, peaks | ({"int8": floats * gain} if kinds - {"f"} else {}), BYTES_PER_CYCLE["l2"])
 
 
 def _nominal_clock() -> float | None:

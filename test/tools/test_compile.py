@@ -80,6 +80,12 @@ def test_a_failed_compile_leaves_the_earlier_package(capsys, arguments, message)
     afe.load("out")
 
 
+@pytest.mark.parametrize("options", ["--prefix mine", "--emit c --cc gcc"])
+def test_an_option_that_does_nothing_is_pointed_out(capsys, options):
+    assert main(["compile", "mixed.onnx", "--outputs", "y", "-o", "out", *options.split()]) == 0
+    assert "no effect" in capsys.readouterr().err
+
+
 def test_debug_files_name_the_nodes():
     assert main(["compile", "open.onnx", "--batch-size", "1", "-o", "out", "--op-debug-level", "1"]) == 0
     maps = [json.loads(path.read_text())[0] for path in Path("out/kernel_meta").glob("*_loc.json")]

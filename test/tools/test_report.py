@@ -3,15 +3,19 @@ import json
 import os
 import re
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
 import afe
+from afe.api.report import _Layers
+from afe.runtime.manifest import Call
 from afe.tools.afe import main
 from support import program_path
 from support.networks import classifier, network
+from support.programs import lookup_program
 
 HOSTILE = [
     "</script><script>document.title = 'taken'</script>",
@@ -75,6 +79,13 @@ def test_the_facts_are_joined_by_node_name(capsys, tmp_path):
     assert len(report["memory"]["live"]) == len(manifest.calls)
     assert 16 * 16 * 16 * 4 <= max(size for size, _ in report["memory"]["live"]) <= manifest.arena_bytes
     assert not re.search(r"(src|href)=\"(?!#)", (tmp_path / "package" / "report.html").read_text("utf-8"))
+
+
+def test_a_launch_counts_for_the_layer_that_its_node_leads():
+    launches = [("first", "relu", "second"), ("second",), ("second", "add", "relu2")]
+    calls = tuple(Call(f"kernel{number}", 1, nodes) for number, nodes in enumerate(launches))
+    layers = _Layers(replace(lookup_program().manifest, calls=calls)).in_order()
+    assert [layer.kernels for layer in layers] == [["kernel0"], ["kernel1", "kernel2"]]
 
 
 def test_stages_and_fallbacks_are_shown(capsys, tmp_path):

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -86,6 +87,17 @@ def test_wrong_c_is_blamed_on_the_build(capsys, monkeypatch, budget, passes):
     assert (culprit["node"], culprit["passes"]) == ("/product", passes)
 
 
+def test_onnx_runtimes_own_rounding_is_no_fault_but_a_small_fault_is(capsys):
+    rare = "rare (float[64] x) => (float[64] y) { sum = Add (x, x)  y = Sigmoid (sum) }"
+    onnx.save(network(rare), "rare.onnx")
+    np.save("x.npy", np.linspace(-9, -7.5, 64, dtype=np.float32))
+    assert verdict_of(capsys, "rare.onnx", "-i", "x.npy")["passed"]
+    for size, result, passes in [(1e-7, 2, True), (1e-7, 3, False), (1, 2, False)]:
+        first = np.float32([size])
+        expectation = reference.Expectation({"y": first}, {"y": 1e-4}, partial(dict, y=2 * first))
+        assert expectation.compare({"y": result * first})[0].passed == passes
+
+
 def test_a_calibrated_model_is_compared_with_its_own_integers(capsys):
     np.save("samples.npy", np.random.default_rng(1).standard_normal((16, 2, 8), np.float32))
     assert verdict_of(capsys, "chain.onnx", "--calibrate", "samples.npy")["passed"]
@@ -113,7 +125,7 @@ def test_integers_must_be_equal():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["tiny-resnet8", "tiny-kws-qdq", "mobilenetv2-qdq"])
+@pytest.mark.parametrize("name", ["tiny-resnet8", "yunet", "tiny-kws-qdq", "mobilenetv2-qdq"])
 def test_real_models_pass(capsys, name):
     assert verdict_of(capsys, model_path(name))["passed"]
 

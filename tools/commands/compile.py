@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx or .mlir file")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the package's folder")
     parser.add_argument("--emit", choices=("package", "c"), default="package", help="c: sources that need no Python")
-    parser.add_argument("--prefix", default="model", metavar="NAME", help="of the symbols in C (default: model)")
+    parser.add_argument("--prefix", metavar="NAME", help="of the symbols in C (default: model)")
     add_json_option(parser)
     add_compile_options(parser)
 
@@ -36,12 +36,13 @@ def run(args: argparse.Namespace) -> None:
 
         options = compile_options(args)
         if args.emit == "c":
-            del options["cc"], options["op_debug_level"]  # the emitted Makefile decides these
-            manifest = compile_sources(args.model, args.output, prefix=args.prefix, progress=progress, **options)
+            del options["cc"], options["op_debug_level"]
+            prefix = "model" if args.prefix is None else args.prefix
+            manifest = compile_sources(args.model, args.output, prefix=prefix, progress=progress, **options)
         else:
             manifest = compile_package(args.model, args.output, progress=progress, **options)
     seconds = time.perf_counter() - start
-    for notice in manifest.notices:
+    for notice in (*manifest.notices, *_idle_options(args)):
         print(f"afe: note: {printable(notice)}", file=sys.stderr)
     if args.json:
         facts = {key: value for key, value in asdict(manifest).items() if key in _REPORTED}
@@ -64,6 +65,13 @@ _REPORTED = (
     "notices",
     "reasons",
 )
+
+
+def _idle_options(args: argparse.Namespace) -> list[str]:
+    if args.emit != "c":
+        return ["--prefix has no effect without --emit c"] * (args.prefix is not None)
+    is_given = args.cc is not None or bool(args.op_debug_level)
+    return ["--cc and --op-debug-level have no effect with --emit c: give CC and CFLAGS to make"] * is_given
 
 
 def _kernel_count(manifest: Manifest) -> int:
