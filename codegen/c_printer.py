@@ -16,7 +16,7 @@ from ..dialects.tensors import dtype_of
 from ..errors import ModelError
 from ..mapping.index import Atom, Index, Minimum, Quotient, Variable, join_terms
 from ..targets.cpu import InstructionSet
-from .c_tables import FLUSH_DENORMALS
+from .c_tables import FLUSH_DENORMALS, PRAGMAS
 from .c_values import CType, Values, scalar_name
 
 
@@ -311,6 +311,5 @@ def preamble(printers: Sequence[CPrinter]) -> list[str]:
     """What the printed functions need above them."""
     includes = sorted({name for c in printers for name in c.includes}, reverse=True)
     definitions = {name: text for c in printers for name, text in c.values.definitions.items()}
-    # Vectors wider than a register only pass between static functions, so their calling convention does not matter.
-    pragma = ['#pragma GCC diagnostic ignored "-Wpsabi"'] * bool(definitions)
+    pragma = [PRAGMAS] * bool(definitions)
     return [*(f"#include {name}" for name in includes), *pragma, *definitions.values(), ""]

@@ -185,3 +185,11 @@ static inline uint32_t flush_denormals(void) {
   set_modes(&flushing);
   return old;
 }"""
+
+PRAGMAS = """\
+/* Vectors wider than a register only pass between static functions, so their calling convention does not matter. */
+#pragma GCC diagnostic ignored "-Wpsabi"
+#if __GNUC__ >= 12 && !defined(__clang__)
+/* Carrying a window's loads from one iteration to the next would take the registers of the sums. */
+#pragma GCC optimize("no-predictive-commoning", "no-tree-loop-distribute-patterns")
+#endif"""

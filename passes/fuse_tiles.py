@@ -89,7 +89,7 @@ def _groups(kernels: list[KernelOp], cpu: Cpu) -> list[Group]:
     """The largest results have the most to gain, and go first. Small ones gain only by sharing a large operand."""
     grouping = _Grouping(kernels, cpu)
     # Twice, as a reader that has become part of a later kernel is cut along other dimensions.
-    for kernel in 2 * sorted(kernels[::-1], key=lambda kernel: -grouping.parts[kernel].bytes):
+    for kernel in 2 * sorted(kernels, key=lambda kernel: grouping.parts[kernel].bytes)[::-1]:
         part = grouping.parts[kernel]
         if part.bytes > cpu.l1_bytes / 2 or part.operand_bytes(part.shape, ()) > cpu.l2_bytes / 2:
             grouping.try_merging(kernel)

@@ -99,7 +99,8 @@ def test_the_padding_of_bytes_holds_their_zero_point(tile):
     )
     nodes = "y = QLinearConv <pads = [1, 1, 1, 1]> (x, one, zero, w, one, none, scale, zero)"
     model = model_of(nodes, feeds, w=weights, one=1.0, scale=512.0, zero=np.uint8(131), none=np.int8(0))
-    assert tiles_in(module := module_after("winograd", model)) == [tile, tile]
+    module = module_after("winograd", model)
+    assert tiles_in(module) == [tile, tile]
     assert_close(afe.compile(module).run(feeds), onnxruntime_outputs(model, feeds), 0)
 
 

@@ -17,7 +17,7 @@ func.func @main(%x: tensor<512x512xf32>) -> tensor<512x512xf32> {
   func.return %y : tensor<512x512xf32>
 }
 
-// CHECK:      %chosen = apu.kernel mapping [{{.*}}threaded{{.*}}, m unrolled{{.*}}, k vector]
+// CHECK:      %chosen = apu.kernel mapping [{{.*}}threaded{{.*}}, m unrolled{{.*}}, k vector{{.*}}]
 // CHECK:      %given = apu.kernel mapping [d1, d0]
 // CHECK:      %tiled = apu.kernel mapping [{{.*}}threaded computes(0){{.*}} vector]
 // CHECK-NEXT:   %producer = apu.kernel mapping [{{.*}} vector]
