@@ -40,7 +40,7 @@ class Samples:
         while group := list(islice(items, self._batch)):
             # A last batch that is short repeats its own samples.
             parts = zip(*islice(cycle(sample for _, sample in group), self._batch), strict=True)
-            yield group[0][0], [np.concatenate(arrays) if len(arrays) > 1 else arrays[0] for arrays in parts]
+            yield group[0][0], [np.concatenate([first, *rest]) if rest else first for first, *rest in parts]
 
     def _checked(self) -> Iterator[tuple[str, Sample]]:
         varies, first = False, ""

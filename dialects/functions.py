@@ -117,7 +117,8 @@ def evaluate(name: str, dtype: DType, *arrays: Array) -> Array:
     if name == "bitcast":
         return arrays[0].view(dtype)
     with np.errstate(all="ignore"):
-        meaning = {"cast": np.asarray, "round_to_int": np.rint}.get(name) or FUNCTIONS[name].meaning
+        conversions: dict[str, Callable[..., Any]] = {"cast": np.asarray, "round_to_int": np.rint}
+        meaning = conversions.get(name) or FUNCTIONS[name].meaning
         return np.asarray(meaning(*arrays)).astype(dtype, copy=False)
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-Owner, Value = TypeVar("Owner"), TypeVar("Value")
+Owner = TypeVar("Owner")
+Value = TypeVar("Value")
 
 
 class lazy(Generic[Owner, Value]):

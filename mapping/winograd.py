@@ -149,7 +149,7 @@ def transform(matrices: Sequence[Matrix], array: NDArray[Any]) -> NDArray[Any]:
 
 def _gain(matrices: Sequence[Matrix]) -> Fraction:
     """How much larger than its operand's a transform's values can be."""
-    return prod((max(sum(map(abs, row)) for row in matrix) for matrix in matrices), start=Fraction(1))
+    return prod((max(sum(map(abs, row), Fraction()) for row in matrix) for matrix in matrices), start=Fraction(1))
 
 
 def unscaling(algorithms: Sequence[Algorithm]) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Self, cast
 
 from xdsl.dialects.builtin import TupleType
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, SSAValue, TypeAttribute
 from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, prop_def, result_def, traits_def, var_operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -31,7 +31,8 @@ class TupleOp(IRDLOperation, Executable):
     traits = traits_def(Pure())
 
     def __init__(self, items: Sequence[SSAValue]):
-        super().__init__(operands=[items], result_types=[TupleType(tuple(item.type for item in items))])
+        types = tuple(cast(TypeAttribute, item.type) for item in items)
+        super().__init__(operands=[items], result_types=[TupleType(types)])
 
     def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
         return (operands,)

@@ -39,7 +39,7 @@ def activation(name: str, supplies: dict[str, Iterator[float]]) -> Activation:
             return g.apply("add", g.apply("mul", x, settings["alpha"]), settings["beta"])
         if name == "ScaledTanh":
             return g.apply("mul", g.apply("tanh", g.apply("mul", x, settings["beta"])), settings["alpha"])
-        return standard(g, name, x, **settings)
+        return standard(g, name, x, opset=13, **settings)
 
     return activate
 

@@ -2,7 +2,6 @@
 
 import onnx
 import pytest
-
 from conformance import SHORTFALLS, is_regression, node_tests, outcome
 
 pytestmark = [
