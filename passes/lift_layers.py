@@ -3,6 +3,8 @@
                                                %pixels = graph.reshape %x : tensor<1x1x1x512xi8>
 %sums = graph.matmul %x, %w             ->     %sums = graph.conv %pixels, %w_1x1 : tensor<1x1x1x10xi32>
 %y = graph.requantize %sums, ...               %y = graph.reshape (graph.requantize %sums, ...) : tensor<1x10xi8>
+
+Each pool and reduction also gets a cast of its own.
 """
 
 from dataclasses import dataclass
@@ -11,8 +13,10 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from ..dialects.graph import (
+    CastOp,
     ConvOp,
     GraphBuilder,
     LookupOp,
@@ -24,6 +28,7 @@ from ..dialects.graph import (
     ReshapeOp,
     constant_value,
 )
+from ..dialects.graph.integer import is_byte
 from ..dialects.module import target_of
 from ..dialects.numbers import IntsAttr
 from ..dialects.tensors import Shape, dtype_of, shape_of
@@ -87,6 +92,15 @@ def _lift_layer(mla: Unit, op: Primitive, build: GraphBuilder) -> SSAValue | Non
     return build.reshape(lifted, op.shape)
 
 
+def _unshare_widening(module: ModuleOp) -> None:
+    """The MLA widens bytes as it sums them, so a cast that others use too would keep the sum off it."""
+    for op in [op for op in module.walk() if isinstance(op, PoolOp | ReduceOp)]:
+        cast = op.inputs[0].owner
+        if isinstance(cast, CastOp) and is_byte(cast.inputs[0]) and not cast.result.has_one_use():
+            Rewriter.insert_op(own := cast.clone(), InsertPoint.before(op))
+            op.operands[0] = own.result
+
+
 @dataclass(frozen=True)
 class LiftLayersPass(ModulePass):
     name = "lift-layers"
@@ -94,3 +108,4 @@ class LiftLayersPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if (target := target_of(op)).accelerator is not None:
             rewrite(op, Rule(Primitive, lambda layer, build: _lift_layer(target.rules.mla, layer, build)), merge_views)
+            _unshare_widening(op)

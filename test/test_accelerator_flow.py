@@ -144,7 +144,7 @@ def test_resnet_on_zigzags_hardware(quantized, name):
 
 @pytest.mark.slow
 def test_a_small_model_on_eyeriss():
-    """Its tiles are so small that ResNet-18 takes a minute."""
+    """Its tiles are so small that ResNet-18 takes half a minute a frame."""
     options = {"calibration": samples(classifier())}
     compiled = afe.compile(classifier(), shared_path("zigzag", "hardware", "eyeriss_like.yaml"), **options)
     assert stage_backends(compiled) == ["ev", "mla", "ev"]

@@ -101,6 +101,19 @@ def test_a_classifier_is_ev_mla_ev_with_its_gemm_as_a_convolution():
     assert print_module(flow(module)) == before
 
 
+def test_two_averages_of_one_tensor_both_run_on_the_mla():
+    model = network(
+        """pyramid (float[1, 8, 12, 12] x) => (float[1, 8, 6, 6] fine, float[1, 8, 1, 1] coarse) {
+            a = Conv (x, w1)
+            b = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (a) fine = Conv (b, w2)
+            c = GlobalAveragePool (a) coarse = Conv (c, w2)
+        }""",
+        w1=(8, 8, 1, 1),
+        w2=(8, 8, 1, 1),
+    )
+    assert backends(flow(int8(model), require="mla")) == ["EV", "MLA", "EV"]
+
+
 def test_a_one_dimensional_network_is_lifted():
     model = network(
         """audio (float[1, 8, 200] x) => (float[1, 16, 1] y) {
