@@ -24,7 +24,7 @@ BYTES_PER_CYCLE = {"l1": 48, "l2": 10}
 """How fast each cache fills."""
 EXPOSED = {"l1": 0.03, "l2": 0.22}
 """The share of that time which arithmetic does not hide, even when there is enough of it."""
-CYCLES_PER_RUN = (1.5, 6)
+CYCLES_PER_RUN = (2, 12)
 """For each stretch of memory that the first cache takes in: if the whole tensor fits the second cache, and if not."""
 PARTIAL_SUM_CYCLES = (4, 12)
 """For loading and storing a vector of sums: if all of them stay in the first cache, and if not."""
@@ -139,7 +139,9 @@ class _Search:
             filling = sum(touched[boundary]) * prod(trips[:boundary]) / BYTES_PER_CYCLE[cache]
             cycles += max(0, filling - self.compute) + filling * EXPOSED[cache]
             if cache == "l1":
-                cycles += self.restarts(tiles[boundary]) * prod(trips[:boundary])
+                # A reduction walks on along its operands' rows, so its iterations continue the same stretches.
+                depth = boundary if loops and problem.is_reduced(loops[boundary].axis) else fits
+                cycles += self.restarts(tiles[depth]) * prod(trips[:depth])
             if fits < len(loops):
                 loops[fits] = replace(loops[fits], holds=(*loops[fits].holds, ("all", cache)))
         cycles *= 1 + COPY_COST * prod(self._copies(axis, loops) for axis in self.tile.axes)
@@ -210,7 +212,9 @@ class _Search:
     @cached_property
     def _weights(self) -> Access | None:
         """The packed operand of an outer product, if it is large enough to be worth prefetching."""
-        large = (a for a in self.problem.accesses if a.is_packable and a.bytes({}) > self.problem.cpu.l2_bytes / 8)
+        is_slice = not self.problem.cut.isdisjoint(self.tile.lane or ())  # The next slice's weights then follow these.
+        least = self.problem.cpu.l2_bytes / (32 if is_slice else 8)
+        large = (access for access in self.problem.accesses if access.is_packable and access.bytes({}) > least)
         return None if self.tile.slides else next(large, None)
 
     def _with_prefetch(self, loops: list[Loop]) -> list[Loop]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from .cpu_problem import Access, Problem
+from .integers import DOT_BYTES, DOT_WORK
 from .schedule import Axis, Loop, Tag, cut
 
 ISSUE_WIDTH = 4
@@ -25,9 +26,6 @@ MAX_WINDOW = 9
 MAX_SLIDE = 14
 MAX_BODY = 56
 """Multiply-adds in one piece of straight code. More only cost time in the C compiler."""
-DOT_BYTES = 4
-_DOT_WORK = {"vpmaddubsw": 2, "vpmaddwd": 1.1}
-"""In slots of the multiplier. These also need a spare register or two, since they do not accumulate."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def compute_cycles(problem: Problem, tile: RegisterTile) -> float:
     lane_vectors = -(-problem.size(tile.lane) // tile.width) if tile.lane else 1
     others = prod(problem.size(a) for a in tile.axes if not problem.is_reduced(a) and a not in (tile.lane, tile.row))
     bodies = prod(-(-problem.size(axis) // tile.extent(axis)) for axis in tile.axes if problem.is_reduced(axis))
-    step_work = _DOT_WORK.get(_dot_instruction(problem) or "", 1) if tile.dot > 1 else problem.step_work
+    step_work = DOT_WORK.get(_dot_instruction(problem) or "", 1) if tile.dot > 1 else problem.step_work
     is_guarded = tile.lane is not None and not problem.guarded.isdisjoint(tile.lane)
     final = problem.final_work + sum(_access_cost(problem, tile, a) for a in problem.accesses if not a.is_reduced)
     final = final * (tile.width if is_guarded else 1) + 12 * is_across
@@ -118,7 +116,7 @@ def _products(problem: Problem, lane: Axis, axes: list[Axis]) -> Iterator[Regist
     instruction, group = _dot_instruction(problem), max(1, DOT_BYTES // inner[0].itemsize)
     is_dot = instruction and inner[1].is_packable and inner[0].lane_stride(lane) == 0
     dot = group if is_dot and inner[0].offset.stride(step[-1]) == 1 and problem.sizes[step[-1]] % group == 0 else 1
-    spare = 1 + (int(_DOT_WORK.get(instruction or "", 0)) if dot > 1 else 0)
+    spare = 1 + (int(DOT_WORK.get(instruction or "", 0)) if dot > 1 else 0)
     must_divide = not problem.cut.isdisjoint(lane) and any(access.is_packable for access in shared)
     trips = problem.size(step) // dot
     for row in dict.fromkeys([tuple(names), *problem.collapsed(names)[-1:]]):

@@ -13,8 +13,9 @@ from ..targets.cpu import Cpu
 from .cpu import THREADS
 from .cpu_problem import periods_of, work
 from .index import Index
+from .integers import work_per_product
 from .regions import Reach, Span, needed_regions
-from .space import Read, Space, reads
+from .space import Read, Space, dot_factors, reads
 from .vectors import lanes_of
 
 LAUNCH_CYCLES = 2000
@@ -25,7 +26,7 @@ MAX_WORK = 20
 CACHE_SHARE = 0.5
 """Of the second cache, for a tile's boxes. Operands and results stream through the rest."""
 ROW_TILES = (1, 2, 4, 5, 7, 8, 10, 14, 16, 20, 28, 32, 40, 64, 80, 256, 1024)
-LANE_TILES = (32, 64, 128, 256, 1024, 4096)
+LANE_TILES = (32, 48, 64, 128, 256, 1024, 4096)
 
 
 def _cycles_per_byte(size: float, cpu: Cpu) -> float:
@@ -49,6 +50,8 @@ class Part(Reach):
         self._work = min(work(space.body) + len(space.reads), MAX_WORK)
         self.operands = list({read.operand: read for read in space.reads}.values())
         self._weights = next(reversed(reads(space.reduction.body)), None) if space.reduction else None
+        factors = space.reduction and dot_factors(space.reduction)
+        self._step_work = work_per_product(factors[0].dtype.itemsize, cpu.isa) if factors else 1
         self.alone = self.arithmetic(self.shape) + LAUNCH_CYCLES
         """Cycles as a kernel of its own."""
         self.round_trip = self.bytes * _cycles_per_byte(2 * self.bytes, cpu)
@@ -65,8 +68,8 @@ class Part(Reach):
             return vectors * unshared * self._work / 2
         used = {name for index in self._weights.indices for name in index.variables}
         rows = prod(size for name, size in zip(self.space.parallel, box, strict=True) if name not in used)
-        steps = prod(self.space.reduced.values()) / (4 if self._weights.dtype.itemsize == 1 else 1)
-        return vectors * (steps * (1 + 2 / rows + self._lanes / 4 / max(box[-1:], default=1)) + 4) / 2
+        thinness = 1 + 2 / rows + self._lanes / 8 / max(box[-1:], default=1)
+        return vectors * (prod(self.space.reduced.values()) * self._step_work * thinness + self._work) / 2
 
     def read_bytes(self, read: Read, box: Sequence[int]) -> int:
         """What a box reads of an operand, leaving halos aside."""
@@ -107,7 +110,12 @@ def _families(root: Part) -> Iterator[list[dict[str, int]]]:
         outer = {name: min(size, root.periods.get(name, 1)) for name, size in dimensions[:position]}
         yield [outer | {name: rows} for rows in ROW_TILES if rows < size and rows % root.periods.get(name, 1) == 0]
     for name, size in dimensions[-1:]:
-        yield [{name: lanes} for lanes in LANE_TILES if lanes < size and size % lanes == 0]
+        slices = [{name: lanes} for lanes in LANE_TILES if lanes < size and size % lanes == 0]
+        yield slices
+        # A slice of a large image can be too much for the cache, where a band of all channels is mostly halo.
+        if slices and len(dimensions) > 2 and not root.periods:
+            outer, height = dimensions[0]
+            yield [{outer: rows} | slices[0] for rows in ROW_TILES if 4 <= rows < height and height % rows == 0]
     yield [{}]
 
 

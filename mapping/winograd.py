@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..targets.cpu import Cpu
-from .integers import sum_bounds
+from .integers import sum_bounds, work_per_product
 
 POINTS = (0, 1, -1, 2, -2, Fraction(1, 2), Fraction(-1, 2))
 """With infinity. The last two cost much accuracy, so they are used only where a single axis is transformed."""
@@ -203,14 +203,14 @@ class Layer:
         lanes = cpu.isa.vector_bytes // 4
         channel_vectors, filter_vectors = -(-self.channels // lanes), -(-self.filters // lanes)
 
-        def products(rows: int, planes: int, itemsize: int, per_cycle: float) -> float:
-            arithmetic = rows * planes * self.channels * max(2, filter_vectors) / per_cycle * (1 + 1 / rows)
+        def products(rows: int, planes: int, itemsize: int) -> float:
+            work = work_per_product(itemsize, cpu.isa) if self.is_integer else 1
+            arithmetic = rows * planes * self.channels * max(2, filter_vectors) * work / 2 * (1 + 1 / rows)
             loading = planes * self.channels * self.filters * itemsize / MEMORY_BYTES_PER_CYCLE
             return max(arithmetic, loading) + min(arithmetic, loading) / 8
 
         if tiling is None:
-            kind = (1, 4 if cpu.isa.dot == "vpmaddubsw" else 8) if self.is_integer else (4, 2)
-            return products(self.images * prod(self.positions), prod(self.taps), *kind)
+            return products(self.images * prod(self.positions), prod(self.taps), 1 if self.is_integer else 4)
         tiles = self.images * prod(-(-size // tile) for size, tile in zip(self.positions, tiling, strict=True))
         planes = prod(each.planes for each in self.algorithms(tiling))
         per_plane = 0.8 * max(each.planes for each in self.algorithms(tiling))
@@ -218,8 +218,7 @@ class Layer:
         # A direct kernel hides the reading and writing of large images behind its arithmetic.
         image = self.images * prod(self.positions) * (self.channels * prod(self.strides) + self.filters)
         waiting = max(0, image * (1 if self.is_integer else 4) - 8 * cpu.l2_bytes) / MEMORY_BYTES_PER_CYCLE
-        kind = (2, 3.2) if self.is_integer else (4, 2)
-        return 1.05 * products(tiles, planes, *kind) + transforms + waiting + 3000
+        return 1.05 * products(tiles, planes, 2 if self.is_integer else 4) + transforms + waiting + 3000
 
 
 def worthwhile_tilings(layer: Layer, cpu: Cpu) -> list[tuple[int, ...]]:

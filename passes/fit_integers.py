@@ -23,8 +23,7 @@ from ..dialects.graph.integer import is_byte
 from ..dialects.module import target_of
 from ..dialects.numbers import NumberAttr
 from ..dialects.tensors import Array, dtype_of, shape_of
-from ..mapping.cpu_registers import DOT_BYTES
-from ..mapping.integers import is_pair_safe, sum_bounds
+from ..mapping.integers import DOT_BYTES, is_pair_safe, sum_bounds
 from .fold import simplify_arithmetic
 from .rewriting import rewrite_compiled_stages, rule
 from .value_ranges import Range, before_conversion, stay_in_floats

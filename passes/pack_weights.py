@@ -17,7 +17,7 @@ from ..dialects.kernel import CompiledStageOp, KernelOp, value_of
 from ..dialects.module import target_of
 from ..dialects.tensors import shape_of
 from ..mapping.cpu_problem import packed_axes
-from ..mapping.cpu_registers import DOT_BYTES
+from ..mapping.integers import DOT_BYTES
 from ..mapping.layout import Layout
 from ..mapping.schedule import Mapping, Tag
 from ..mapping.space import Space, reads

@@ -25,6 +25,7 @@ from .lower_to_loops import LowerToLoopsPass
 from .map_layers import MapLayersPass
 from .map_loops import MapLoopsPass
 from .pack_weights import PackWeightsPass
+from .pair_channels import PairChannelsPass
 from .partition import PartitionPass
 from .plan_memory import PlanMemoryPass
 from .quantize import QuantizePass
@@ -57,6 +58,7 @@ LOWER: tuple[type[ModulePass], ...] = (
     DecomposePass,
     SplitSumsPass,
     WinogradPass,
+    PairChannelsPass,
     FitIntegersPass,
     SplitPaddingPass,
     FusePass,

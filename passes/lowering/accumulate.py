@@ -14,7 +14,7 @@ from ...dialects.numbers import WordAttr
 from ...errors import MappingError
 from ...mapping.index import Index, ravel
 from ...mapping.schedule import Tag
-from ...mapping.space import Apply, Formula, Reduce, dot_factors, identity, reads
+from ...mapping.space import Apply, Formula, Literal, Read, Reduce, dot_factors, identity, reads
 from ...mapping.vectors import CACHE_LINE
 from .builder import Lanes, value_type
 from .dot import dot_instruction
@@ -41,18 +41,29 @@ class Accumulation:
         self.reduction, self.walker, self.elements = reduction, walker, elements
         self.build, self.loops, self.width = walker.build, walker.loops, walker.width
 
-    def run(self, depths: Sequence[int], tile: Tile, finish: Callable[[Point], None]) -> None:
-        """Reduce over the loops at these depths, then call `finish` at each result, whose value is given there."""
+    def run(self, depths: Sequence[int], tile: Tile, result: Formula, finish: Callable[[Point], None]) -> None:
+        """Reduce over the loops at these depths, then call `finish` at each result, with its sum given there."""
         reduction = self.reduction
-        start = self.build.literal(identity(reduction.function, reduction.dtype), reduction.dtype)
-        sums = self._sums(depths, tile, lambda _: start)
+        total, start = self._with_bias(result)
+        sums = self._sums(depths, tile, lambda inner: self.elements.value(start, inner.point()))
         with self.build.located(self.elements.origins.get(reduction)):
             self._reduce(depths, tile, sums)
 
         def finish_at(inner: Tile) -> None:
-            finish(replace(inner.point(), given={reduction: self._total(self._load(sums, inner))}))
+            finish(replace(inner.point(), given={total: self._total(self._load(sums, inner))}))
 
         self.walker.walk(self.walker.parallel(depths), tile, finish_at)
+
+    def _with_bias(self, result: Formula) -> tuple[Formula, Formula]:
+        """The part of the result that the sums will hold, and their first value. Integers can start at their bias."""
+        reduction = self.reduction
+        match [node for node in result.walk() if reduction in node.parts]:
+            case [Apply(function="add", arguments=(Reduce(function="add"), Read() as bias)) as total]:
+                if reduction.dtype.kind != "f" and not self._sums_across_lanes:
+                    return total, bias
+            case _:
+                pass
+        return reduction, Literal(reduction.dtype, identity(reduction.function, reduction.dtype))
 
     @property
     def _sums_across_lanes(self) -> bool:

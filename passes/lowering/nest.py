@@ -112,7 +112,7 @@ class Nest:
         else:
             if self.walker.loops[-1].prefetches:
                 self._prefetch_results(depths, tile, indices)
-            Accumulation(reduction, self.walker, self.elements).run(depths, tile, store)
+            Accumulation(reduction, self.walker, self.elements).run(depths, tile, self.space.body, store)
 
     def _prefetch_results(self, depths: Sequence[int], tile: Tile, indices: tuple[Index, ...]) -> None:
         """The cache lines that the epilogue will write and read arrive while the reduction runs."""

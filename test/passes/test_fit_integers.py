@@ -5,7 +5,7 @@ import pytest
 
 import afe
 from afe.dialects.graph import ContractionOp
-from afe.dialects.tensors import dtype_of
+from afe.dialects.tensors import dtype_of, shape_of
 from support import assert_close, onnxruntime_outputs
 from support.onnx_text import model_of, normal
 from support.pipeline import module_after
@@ -16,16 +16,18 @@ def requantized(sums, multiplier, zero):
     return (steps + zero).clip(limits.min, limits.max).astype(zero.dtype)
 
 
-def bottleneck(dtype, peak):
+def bottleneck(dtype, peak, width=44, loud_channels=0):
     """Expand, depthwise and project, with scales that are powers of two, so that there are ties to round."""
     random, limits = np.random.default_rng(peak), np.iinfo(dtype)
     x = random.integers(limits.min, limits.max + 1, (1, 12, 9, 11)).astype(dtype)
     zero, value, nodes = dtype(7), x, []
     constants = {"one": np.float32(1), "zero": zero, "none": np.int8(0)}
-    for number, shape in enumerate([(44, 12, 1, 1), (44, 1, 3, 3), (20, 44, 1, 1)]):
+    for number, shape in enumerate([(width, 12, 1, 1), (width, 1, 3, 3), (20, width, 1, 1)]):
         weights, bias = random.integers(-peak, peak, shape).astype(np.int8), random.integers(-999, 999, shape[0])
+        if number == 2:
+            weights[:, :loud_channels] = random.choice([-128, 127], (20, loud_channels, 1, 1))
         constants |= {f"w{number}": weights, f"b{number}": bias.astype(np.int32), f"s{number}": np.float32(4 * peak)}
-        settings = "<group = 44, pads = [1, 1, 1, 1]>" * (number == 1)
+        settings = f"<group = {width}, pads = [1, 1, 1, 1]>" * (number == 1)
         source, result = ["x", "t0", "t1", "y"][number : number + 2]
         nodes += [
             f"{result} = QLinearConv {settings} ({source}, one, zero, w{number}, one, none, s{number}, zero, b{number})"
@@ -56,6 +58,16 @@ def test_only_pairs_that_could_saturate_become_words(target, peak, dense):
     module = module_after("fit-integers", bottleneck(np.int8, peak)[0], target)
     factors = [dtype_of(op.inputs[0]).name for op in module.walk() if isinstance(op, ContractionOp)]
     assert factors == [dense, "float32", dense]
+
+
+@pytest.mark.parametrize(("width", "loud_channels", "paired_width"), [(44, 0, 44), (512, 3, 544)])
+def test_channels_are_paired_anew_where_that_makes_them_safe(width, loud_channels, paired_width):
+    model, feeds, expected = bottleneck(np.int8, 80, width, loud_channels)
+    for skip, dtype, channels in [(["pair-channels"], "int16", width), ([], "uint8", paired_width)]:
+        module = module_after("fit-integers", model, "avx2", skip)
+        *_, project = (op.inputs[0] for op in module.walk() if isinstance(op, ContractionOp))
+        assert (dtype_of(project).name, shape_of(project)[-1]) == (dtype, channels)
+    np.testing.assert_array_equal(afe.compile(model).run(feeds)[0], expected)
 
 
 def test_integers_that_wrap_or_truncate_do_not_stay_in_floats():
