@@ -21,6 +21,7 @@ from onnx.backend.test.runner import Runner
 from afe import AfeError
 from afe.dialects.tensors import ELEMENT_TYPES
 from afe.frontends.onnx.importer import import_onnx
+from afe.frontends.onnx.operators.random import DRAWING
 from afe.frontends.onnx.registry import operator_names
 from afe.frontends.onnx.signature import real_inputs
 from afe.frontends.onnx.specialising import specialise
@@ -103,7 +104,8 @@ def page(verdicts):
     for name, verdict in verdicts.items():
         rows[operator_of(name)][verdict] += 1
     total = Counter(verdicts.values())
-    untested = sorted({f"{domain}.{name}".removeprefix(".") for domain, name in operator_names()} - set(rows))
+    defined = {f"{domain}.{name}".removeprefix(".") for domain, name in operator_names() if domain != DRAWING}
+    untested = sorted(defined - set(rows))
     lines = [
         "# Operators",
         "",

@@ -13,6 +13,8 @@ MAX_NESTING = 32
 MAX_RANK = 32
 MAX_ELEMENTS = (1 << 31) - 1
 """In one tensor."""
+MAX_WINDOW = 1 << 24
+"""Of a window's size, stride, dilation and padding along one axis."""
 
 
 def check_shape(shape: Sequence[int], what: str = "a tensor") -> None:

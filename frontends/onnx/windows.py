@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 from ...dialects.graph import GraphBuilder, Window
 from ...dialects.tensors import Shape, shape_of
 from .context import check, rank_of
+from .limits import MAX_WINDOW, check_shape
 
 Ints = Sequence[int]
 
@@ -55,6 +56,8 @@ def sliding_window(
     rank = len(shape)
     check(len(kernel_shape) == rank, f"the window has {len(kernel_shape)} axes, but the input has {rank} spatial ones")
     check(auto_pad in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"auto_pad {auto_pad!r} is unknown")
+    largest = max((*kernel_shape, *strides, *dilations, *pads), default=0)
+    check(largest <= MAX_WINDOW, f"its window has a size or step of {largest:,}, and the limit is {MAX_WINDOW:,}")
     sizes, steps = per_axis(kernel_shape, rank, 1, "kernel_shape"), per_axis(strides, rank, 1, "strides")
     padding = per_axis(pads if auto_pad in ("", "NOTSET") else (), 2 * rank, 0, "pads")
     window = Window(sizes, steps, per_axis(dilations, rank, 1, "dilations"), padding[:rank], padding[rank:])
@@ -67,6 +70,7 @@ def sliding_window(
 
 def tap_positions(window: Window, shape: Shape) -> list[np.ndarray[tuple[int, int], np.dtype[np.int64]]]:
     """For each axis, the input position of every [window, tap]. Those in the padding lie outside the shape."""
+    check_shape((*window.positions(shape), *window.sizes), "the table of its windows")
     axes = zip(window.positions(shape), window.sizes, window.strides, window.dilations, window.before, strict=True)
     return [
         np.add.outer(np.arange(count) * stride - before, np.arange(size) * dilation)

@@ -72,6 +72,7 @@ def conv(
     strides: Ints = (),
 ) -> SSAValue:
     window = sliding_window(spatial_shape(x), kernel_of(weights, kernel_shape), auto_pad, dilations, pads, strides)
+    check(all(window.positions(spatial_shape(x))), f"a window of {window.sizes} does not fit in {spatial_shape(x)}")
     return channels_first(g, _convolve(g, x, filters_last(g, weights), bias, window, group))
 
 

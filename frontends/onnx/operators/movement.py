@@ -111,6 +111,8 @@ def _sliced(
     ranges = [range(size) for size in shape_of(x)]
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         size = shape_of(x)[axis]
+        # ONNX Runtime takes the largest integer for "to the end" in either direction, and exporters rely on that.
+        end = -size - 1 if step < 0 and end in (2**31 - 1, 2**63 - 1) else end
         start, end = (place + size if place < 0 else place for place in (start, end))
         low, high = (0, size) if step > 0 else (-1, size - 1)
         ranges[axis] = range(min(max(start, 0), high), min(max(end, low), high), step)

@@ -15,15 +15,19 @@ from ..registry import operator
 from ..windows import Ints, extents, sliding_window, spatial_shape, tap_positions, vector_shape
 
 
-def _rounded_up(window: Window, shape: Shape) -> Window:
-    """`ceil_mode` adds a last window that hangs over the end, unless it would start in the padding."""
+def _overhanging(window: Window, shape: Shape, ceil_mode: int) -> Window:
+    """`ceil_mode` adds a last window that hangs over the end, unless it would start in the padding.
+
+    Without it ONNX Runtime rounds towards zero, so an axis somewhat shorter than the window still gets one.
+    """
     after: list[int] = []
     for length, extent, stride, start, end in zip(
         shape, extents(window), window.strides, window.before, window.after, strict=True
     ):
-        last = -(-(start + length + end - extent) // stride) * stride
+        room = start + length + end - extent
+        last = -(-room // stride) * stride
         last -= stride * (last >= start + length)
-        after.append(max(last + extent - start - length, 0))
+        after.append(max(last + extent - start - length, 0) if ceil_mode or room < 0 else end)
     return replace(window, after=tuple(after))
 
 
@@ -47,7 +51,7 @@ def max_pool(
     strides: Ints = (),
 ) -> tuple[SSAValue, SSAValue | None]:
     window = sliding_window(spatial_shape(x), kernel_shape, auto_pad, dilations, pads, strides)
-    window = _rounded_up(window, spatial_shape(x)) if ceil_mode else window
+    window = _overhanging(window, spatial_shape(x), ceil_mode)
     y = _pool(g, x, "max", window)
     return y, _places_of_maxima(g, x, y, window, storage_order) if g.wants(1) else None
 
@@ -90,12 +94,14 @@ def average_pool(
     """Declared padding may count towards the divisor, but what `ceil_mode` adds never does."""
     shape = spatial_shape(x)
     declared = sliding_window(shape, kernel_shape, auto_pad, dilations, pads, strides)
-    window = _rounded_up(declared, shape) if ceil_mode else declared
+    window = _overhanging(declared, shape, ceil_mode)
     sums = _pool(g, widen(g, x), "add", window)
     divisor = np.ones((), np.int64)
-    for axis, positions in enumerate(tap_positions(window, shape)):
+    for axis, windows in enumerate(window.positions(shape)):
         before, after = (declared.before[axis], declared.after[axis]) if count_include_pad else (0, 0)
-        counts = ((positions >= -before) & (positions < shape[axis] + after)).sum(1)
+        starts = np.arange(windows) * window.strides[axis] - window.before[axis]
+        first, end = (-((starts - edge) // window.dilations[axis]) for edge in (-before, shape[axis] + after))
+        counts = end.clip(0, window.sizes[axis]) - first.clip(0, window.sizes[axis])
         is_uniform = len(set(counts.tolist())) == 1
         divisor = divisor * (counts[0] if is_uniform else counts.reshape(vector_shape(axis + 2, rank_of(x))))
     return g.cast(g.apply("mul", sums, 1 / np.maximum(divisor, 1)), dtype_of(x))
@@ -123,7 +129,7 @@ def lp_pool(
     strides: Ints = (),
 ) -> SSAValue:
     window = sliding_window(spatial_shape(x), kernel_shape, auto_pad, dilations, pads, strides)
-    window = _rounded_up(window, spatial_shape(x)) if ceil_mode else window
+    window = _overhanging(window, spatial_shape(x), ceil_mode)
     return _norm(g, x, p, lambda powers: _pool(g, powers, "add", window))
 
 

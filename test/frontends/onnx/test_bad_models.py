@@ -165,6 +165,7 @@ def test_a_bad_node_after_a_blocker_is_found_too():
         ("y = Tile(x, huge)", "the limit is"),
         ('p = Concat<axis=0>(huge, huge) y = Pad<mode="edge">(x, p)', "the limit is"),
         ("n = ReduceProd<keepdims=0>(huge) y = Range(one, n, one)", "the limit is"),
+        ("a = Unsqueeze(x, one) y = ConvTranspose<strides=[1000000000]>(a, a)", "the limit is 16,777,216"),
         ("y = SequenceConstruct(x)", "not a tensor"),
         ("s = SequenceConstruct(x) y = Relu(s)", "not sequences"),
         ("y = SequenceAt(x, one)", "must be a sequence"),
@@ -173,6 +174,11 @@ def test_a_bad_node_after_a_blocker_is_found_too():
 def test_bad_nodes(nodes, message):
     text = refusal(model_of(nodes, X, huge=[1 << 20, 1 << 20], one=1))
     assert any(part in text for part in message.split("|")), text
+
+
+def test_an_image_smaller_than_a_filter():
+    model = model_of("y = Conv<strides=[2, 2]>(x, w)", {"x": normal(1, 1, 2, 8)}, w=normal(1, 1, 3, 3))
+    assert "a window of (3, 3) does not fit in (2, 8)" in refusal(model)
 
 
 def test_a_tensor_that_claims_to_be_huge_is_not_allocated():

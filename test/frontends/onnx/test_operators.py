@@ -33,6 +33,8 @@ CASES = [
     (7, "y = LRN<size=3, alpha=0.5>(x)", X, {}),
     (11, "y = Softmax(x) y2 = LogSoftmax<axis=2>(x) y3 = Hardmax<axis=-2>(x)", X, {}),
     (11, "y = ReduceSum<axes=[1, -1], keepdims=0>(x) y2 = ReduceMean(x) y3 = ReduceL2<axes=[0]>(x)", X, {}),
+    (11, "y = Slice(x, s, e, a, t)", X, {"s": [-1, 2], "e": [2**63 - 1, 2**31 - 1], "a": [1, 3], "t": [-1, -2]}),
+    (11, " ".join(f"y{op} = {op}Pool<kernel_shape=[5, 7], strides=[2, 7]>(x)" for op in ("Max", "Average", "Lp")), X, {}),
     (13, "y = ReduceMean<axes=[2]>(x) y2 = ReduceL1(x) y3 = ArgMax<axis=1>(x) y4 = Sign(x)", INTS, {}),
     (13, "y = Pow(x, a) y2 = Pow(x, b) y3 = Mod(x, c)", INTS, {"a": 2, "b": [3.0], "c": np.int32(-5)}),
     (13, "a = Abs(x) y = Pow(a, h) y2 = Pow(x, t)", X, {"h": 0.5, "t": np.full((2, 1, 1, 1, 1), 3, np.float32)}),
