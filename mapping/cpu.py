@@ -15,6 +15,7 @@ from .cpu_problem import Access, Problem
 from .cpu_registers import RegisterTile, compute_cycles, register_tiles
 from .factors import limit_factors, orderings, prime_factors
 from .schedule import Axis, Loop, Mapping, Tag, cut
+from .vectors import MEMORY_BYTES_PER_CYCLE
 
 LPF_LIMIT = 4
 """For the parallel loops. More factors cost search time, and gained nothing measurable."""
@@ -131,7 +132,7 @@ class _Search:
         touched = [self.footprints(tile) for tile in tiles]
 
         loops = self._with_prefetch(loops)
-        cycles = self.compute + self._partial_sums(loops, trips, tiles) + self._waits_for_weights(loops)
+        cycles = self.compute + self._partial_sums(loops, trips, tiles) + self._waits_for_weights(loops, trips)
         for cache, capacity in (("l1", problem.cpu.l1_bytes), ("l2", problem.cpu.l2_bytes)):
             # Data is reused across a loop if one iteration's fits, so the boundary loop itself may overflow.
             fits = next((depth for depth, sizes in enumerate(touched) if sum(sizes) <= capacity * USABLE), len(loops))
@@ -171,11 +172,16 @@ class _Search:
         vectors = prod(size for _, size in self.problem.parallel) / self.tile.width
         return (visits + 1) * vectors * PARTIAL_SUM_CYCLES[4 * kept > self.problem.cpu.l1_bytes / 2]
 
-    def _waits_for_weights(self, loops: Sequence[Loop]) -> float:
-        """Weights are read once a run, from far away; the first rows to need them wait, unless they were prefetched."""
-        if self._weights is None or any(loop.prefetches for loop in loops):
+    def _waits_for_weights(self, loops: Sequence[Loop], trips: Sequence[int]) -> float:
+        """Weights come from far away once a run. Prefetching hides that, but only behind the first pass over them."""
+        if (weights := self._weights) is None:
             return 0
-        return self._weights.bytes({}) / BYTES_PER_CYCLE["l2"]
+        loading = weights.bytes({}) / MEMORY_BYTES_PER_CYCLE
+        depth = next((depth for depth, loop in enumerate(loops) if loop.prefetches), None)
+        if depth is None:
+            return loading / 2
+        passes = prod(count for loop, count in zip(loops[:depth], trips, strict=False) if not weights.uses(loop.axis))
+        return max(0, loading - self.compute / passes) - max(0, loading - self.compute)
 
     def _with_threads(self, loops: list[Loop], trips: list[int], cycles: float) -> list[Loop]:
         """Tag the outer loops that make worthwhile blocks. If those are few, cut the next loop to make more."""

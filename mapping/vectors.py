@@ -1,4 +1,4 @@
-"""How a formula sits in a processor's vectors."""
+"""How data sits in a processor's vectors and memory."""
 
 from ..targets.cpu import InstructionSet
 from .space import Apply, Lookup, Space
@@ -6,6 +6,10 @@ from .space import Apply, Lookup, Space
 CACHE_LINE = 64
 ALIASING_BYTES = 1024
 """Addresses a multiple of this apart crowd into a few sets of the first cache."""
+MEMORY_BYTES_PER_CYCLE = 4.5
+"""For weights, which are read once a run and so come from far away."""
+FEW_CHANNELS = 4
+"""So few that a product can take them from separate planes, one load each."""
 
 
 def lanes_of(space: Space, isa: InstructionSet) -> int:

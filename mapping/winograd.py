@@ -19,14 +19,13 @@ from numpy.typing import NDArray
 
 from ..targets.cpu import Cpu
 from .integers import sum_bounds, work_per_product
+from .vectors import MEMORY_BYTES_PER_CYCLE
 
 POINTS = (0, 1, -1, 2, -2, Fraction(1, 2), Fraction(-1, 2))
 """With infinity. The last two cost much accuracy, so they are used only where a single axis is transformed."""
 WHOLE_POINTS = 5
 MAX_PLANES = 9
 """Along one axis. A transform's code grows with their square."""
-MEMORY_BYTES_PER_CYCLE = 4.5
-"""For weights, which are read once a run and so come from far away."""
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 Sum = list[tuple[float, "int | Sum"]]

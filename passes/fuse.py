@@ -32,12 +32,13 @@ from ..dialects.graph import (
     ViewOp,
 )
 from ..dialects.graph.integer import is_byte
-from ..dialects.graph.winograd import WinogradOp
+from ..dialects.graph.winograd import TransformOp
 from ..dialects.kernel import CompiledStageOp, KernelOp
 from ..dialects.locations import fused_location
 from ..dialects.tensors import dtype_of, shape_of, size_of
 from ..mapping.index import Index, ravel
 from ..mapping.space import Read, reads
+from ..mapping.vectors import FEW_CHANNELS
 from .rewriting import stages
 
 MAX_OPS = 64
@@ -89,7 +90,7 @@ def _anchors(ops: list[Computation]) -> dict[Operation, Operation]:
             and value.owner in anchors
             and all(_in_step(use.operation, value) for use in value.uses)
         ]
-        if isinstance(op, ReducingOp | WinogradOp):
+        if isinstance(op, ReducingOp | TransformOp):
             anchors[op] = op
         elif followed and not (_widens(op) and is_byte(op.inputs[0])):  # Bytes are the cheapest place to stop.
             anchors[op] = max(followed, key=order.__getitem__)
@@ -101,12 +102,13 @@ def _through(view: ViewOp, at: tuple[Index, ...]) -> tuple[Index, ...]:
 
 
 def _stays_regular(view: ViewOp, reading: Reading) -> bool:
-    """Inner loops can read through a view if that takes no division, and rows stay contiguous."""
+    """Inner loops can read through a view if that takes no division, and long rows stay contiguous."""
     if reading.at is None:
         return True
     offset = ravel(_through(view, reading.at), shape_of(view.input))
     strides = [offset.stride(name) for name in sorted(offset.variables, key=int)]
-    return None not in strides and strides[-1:] in ([], [1])
+    is_short = reading.at[-1].high < FEW_CHANNELS and dtype_of(view.input).kind == "f"
+    return None not in strides and (strides[-1:] in ([], [1]) or is_short)
 
 
 def _can_join(op: Computation, readings: list[Reading], anchor: Operation | None) -> bool:

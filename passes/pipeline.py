@@ -32,6 +32,7 @@ from .quantize import QuantizePass
 from .set_batch_size import SetBatchSizePass
 from .split_padding import SplitPaddingPass
 from .split_sums import SplitSumsPass
+from .strassen import StrassenPass
 from .winograd import WinogradPass
 
 SIMPLIFY: tuple[type[ModulePass], ...] = (
@@ -58,6 +59,7 @@ LOWER: tuple[type[ModulePass], ...] = (
     DecomposePass,
     SplitSumsPass,
     WinogradPass,
+    StrassenPass,
     PairChannelsPass,
     FitIntegersPass,
     SplitPaddingPass,

@@ -14,10 +14,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from ..dialects.graph import ConvOp, GraphBuilder, PoolOp, constant_value
+from ..dialects.graph import ConvOp, GraphBuilder, PoolOp, TransposeOp, constant_value
 from ..dialects.numbers import IntsAttr
 from ..dialects.tensors import dtype_of, shape_of
 from ..mapping.space import identity
+from ..mapping.vectors import FEW_CHANNELS
 from .rewriting import rewrite_compiled_stages, rule
 
 
@@ -41,7 +42,14 @@ def split_conv(op: ConvOp, build: GraphBuilder) -> SSAValue | None:
     before, after = op.before.data, op.after.data
     if not any(before + after):
         return None
-    padded = build.pad(op.inputs[0], (0, *before, 0), (0, *after, 0), op.fill_value)
+    x, sides = op.inputs[0], ((0, *before, 0), (0, *after, 0))
+    if isinstance(view := x.owner, TransposeOp) and shape_of(x)[-1] <= FEW_CHANNELS and dtype_of(x).kind == "f":
+        # An image's planes can be read as they lie, and padding them is a plain copy.
+        places = np.argsort(view.axes.data)
+        padded = build.pad(view.input, *(np.take(side, places).tolist() for side in sides), op.fill_value)
+        padded = build.transpose(padded, view.axes.data)
+    else:
+        padded = build.pad(x, *sides, op.fill_value)
     none = IntsAttr((0,) * len(before))
     return build.add(op.rebuilt([padded, op.inputs[1]], before=none, after=none))
 

@@ -17,6 +17,7 @@ from .ordered import ArgsortOp, CumulateOp, OrderedOp, ScatterOp
 from .primitive import Computation, ConstantOp, Pointwise, Primitive, constant_value, splat_value
 from .reduction import ContractionOp, ConvOp, MatmulOp, PoolOp, ReduceOp, ReducingOp, Window
 from .stage import CpuStageOp, StageOp, YieldOp, yielded
+from .strassen import StrassenInputOp, StrassenOutputOp
 from .tuples import GetOp, TupleOp
 from .winograd import WinogradInputOp, WinogradOutputOp
 
@@ -36,7 +37,7 @@ Graph = Dialect(
         *ELEMENTWISE_OPS.values(),
         *(CastOp, BitcastOp),
         *(ReshapeOp, TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp),
-        *(WinogradInputOp, WinogradOutputOp),
+        *(WinogradInputOp, WinogradOutputOp, StrassenInputOp, StrassenOutputOp),
         *(MatmulOp, ConvOp, ReduceOp, PoolOp),
         *(SoftmaxOp, QuantizeOp, DequantizeOp),
         *(RequantizeOp, LookupOp, ObservedOp),

@@ -43,7 +43,11 @@ def _transformed(axes: Sequence[tuple[Sequence[Sum], int, Index]], value: Callab
     return choose(row, range(len(rows)), lambda number: _sum(rows[number], values))
 
 
-class WinogradOp(UnaryOp, ABC):
+class TransformOp(UnaryOp, ABC):
+    """Neighbouring elements of its result share most of their work, if one kernel computes them together."""
+
+
+class WinogradOp(TransformOp, ABC):
     """Each list has a number for each spatial axis. Integers wrap, and take the algorithms with whole weights."""
 
     tile = prop_def(IntsAttr)

@@ -1,0 +1,34 @@
+"""Strassen's product of two matrices of 2 x 2 blocks, from seven products of blocks and not eight.
+
+Each table has a row for each product, and a column for each of the blocks 11, 12, 21 and 22.
+"""
+
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..targets.cpu import Cpu
+from .vectors import MEMORY_BYTES_PER_CYCLE
+
+LEFT = ((1, 0, 0, 1), (0, 0, 1, 1), (1, 0, 0, 0), (0, 0, 0, 1), (1, 1, 0, 0), (-1, 0, 1, 0), (0, 1, 0, -1))
+RIGHT = ((1, 0, 0, 1), (1, 0, 0, 0), (0, 1, 0, -1), (-1, 0, 1, 0), (0, 0, 0, 1), (1, 1, 0, 0), (0, 0, 1, 1))
+RESULT = ((1, 0, 0, 1), (0, 0, 1, -1), (0, 1, 0, 1), (1, 0, 1, 0), (-1, 1, 0, 0), (0, 0, 0, 1), (1, 0, 0, 0))
+
+
+def right_factors(matrix: NDArray[np.float32]) -> NDArray[np.float32]:
+    """From [c, k] to [7, c / 2, k / 2]."""
+    blocks = [block for half in np.split(matrix, 2) for block in np.split(half, 2, axis=1)]
+    return np.stack([np.sum([n * block for n, block in zip(row, blocks, strict=True) if n], 0) for row in RIGHT])
+
+
+def is_worthwhile(shape: tuple[int, ...], depth: int, cpu: Cpu) -> bool:
+    """For a float32 result of this shape, with a constant on the right."""
+    rows, columns, lanes = prod(shape[:-1]), shape[-1], cpu.isa.vector_bytes // 4
+    # Two rows share their rounding errors and infinities, so they must not be two samples of a batch.
+    if len(shape) < 3 or shape[-2] % 2 or depth % (2 * lanes) or columns % (8 * lanes):
+        return False
+    arithmetic, loading = rows * depth * columns / lanes / 2, 7 * depth * columns / MEMORY_BYTES_PER_CYCLE
+    is_cached = 7 * rows * depth <= 3 * cpu.l2_bytes  # Or the left factors' traffic eats the gain.
+    sums = rows * (depth + 2 * columns) / lanes * 4
+    return is_cached and loading < arithmetic / 2 and arithmetic / 8 > 1.2 * sums
