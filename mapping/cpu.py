@@ -218,9 +218,9 @@ class _Search:
     @cached_property
     def _weights(self) -> Access | None:
         """The packed operand of an outer product, if it is large enough to be worth prefetching."""
-        is_slice = not self.problem.cut.isdisjoint(self.tile.lane or ())  # The next slice's weights then follow these.
-        least = self.problem.cpu.l2_bytes / (32 if is_slice else 8)
-        large = (access for access in self.problem.accesses if access.is_packable and access.bytes({}) > least)
+        problem = self.problem
+        slices = prod(count for name, count in problem.cut if name in (self.tile.lane or ()))
+        large = (a for a in problem.accesses if a.is_packable and a.bytes({}) * slices > problem.cpu.l2_bytes / 8)
         return None if self.tile.slides else next(large, None)
 
     def _with_prefetch(self, loops: list[Loop]) -> list[Loop]:

@@ -108,8 +108,8 @@ class Problem:
     has_dot_factors: bool
     result_bytes: int
     """Of the whole tensor, or of the box that a fused producer is stored in."""
-    cut: frozenset[str]
-    """Dimensions of which this is only a part. Its panels of packed weights must line up with the other parts'."""
+    cut: tuple[tuple[str, int], ...]
+    """Dimensions of which this is one of several parts, and how many. Packed weights run on from part to part."""
 
     @staticmethod
     def of(
@@ -157,7 +157,7 @@ class Problem:
             work(space.body) - step_work,
             reduction is not None and dot_factors(reduction) is not None,
             result.span * space.body.dtype.itemsize,
-            frozenset(name for name, size in parallel.items() if size < space.parallel[name]),
+            tuple((n, -(-whole // parallel[n])) for n, whole in space.parallel.items() if parallel[n] < whole),
         )
 
     @cached_property

@@ -117,7 +117,7 @@ def _products(problem: Problem, lane: Axis, axes: list[Axis]) -> Iterator[Regist
     is_dot = instruction and inner[1].is_packable and inner[0].lane_stride(lane) == 0
     dot = group if is_dot and inner[0].offset.stride(step[-1]) == 1 and problem.sizes[step[-1]] % group == 0 else 1
     spare = 1 + (int(DOT_WORK.get(instruction or "", 0)) if dot > 1 else 0)
-    must_divide = not problem.cut.isdisjoint(lane) and any(access.is_packable for access in shared)
+    must_divide = any(name in lane for name, _ in problem.cut) and any(access.is_packable for access in shared)
     trips = problem.size(step) // dot
     for row in dict.fromkeys([tuple(names), *problem.collapsed(names)[-1:]]):
         rest = [name for name, _ in problem.parallel if name not in row]

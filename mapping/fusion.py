@@ -31,7 +31,8 @@ LANE_TILES = (32, 48, 64, 128, 256, 1024, 4096)
 
 def _cycles_per_byte(size: float, cpu: Cpu) -> float:
     """For writing something and reading it back, when this much is in use between the two."""
-    levels = ((cpu.l1_bytes * 0.7, 0.0), (cpu.l2_bytes * CACHE_SHARE, 0.025), (cpu.l2_bytes, 0.15))
+    first, second = cpu.l1_bytes, cpu.l2_bytes
+    levels = ((first * 0.7, 0.0), (second * CACHE_SHARE, 0.025), (second, 0.08), (16 * second, 0.15))
     return next((cycles for capacity, cycles in levels if size <= capacity), 0.3)
 
 
