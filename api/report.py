@@ -22,6 +22,7 @@ from ..dialects.text import parse_module
 from ..errors import AfeError
 from ..mapping.cpu import BYTES_PER_CYCLE, best_mapping
 from ..mapping.cpu_registers import PORTS
+from ..mapping.integers import work_per_product
 from ..mapping.fusion import MAX_WORK, Part
 from ..mapping.memory import live_bytes
 from ..mapping.schedule import Mapping
@@ -245,7 +246,7 @@ def _cpu_roof(cpu: Cpu, module: ModuleOp) -> Roof:
     """For the kinds of product that the model has."""
     kinds = {dtype_of(op.result).kind for op in module.walk() if isinstance(op, ContractionOp)} or {"f"}
     floats = PORTS * cpu.isa.vector_bytes / 4 * (1 + cpu.isa.fused_multiply_add)
-    gain = {None: 1, "vpmaddubsw": 4 / 3}.get(cpu.isa.dot, 4)
+    gain = max(1, 1 / work_per_product(1, cpu.isa))
     peaks = {"float32": floats} if "f" in kinds else {}
     return Roof(Backend.APU.value, peaks | ({"int8": floats * gain} if kinds - {"f"} else {}), BYTES_PER_CYCLE["l2"])
 

@@ -21,7 +21,7 @@ from afe.runtime.native import available_cpus
 from afe.targets.target import load_target
 from engines import RIVALS
 from models import FetchError
-from speed import WrongAnswerError, measure_speed
+from speed import WrongAnswerError, measure_call, measure_speed
 from startup import measure_startup
 from workloads import FLOAT_SET, INT8_SET, prepare
 
@@ -73,7 +73,8 @@ def startup_rows(name: str, figures: dict) -> str:
         f"{who:32}{row['load_seconds']:9.3f}{row['peak_mb']:9.0f}{row['seconds']:7.2f}"
         for who, row in figures["load"].items()
     ]
-    return "\n".join(rows)
+    calls = ", ".join(f"{who} {microseconds:.1f}" for who, microseconds in figures["call_us"].items())
+    return "\n".join([*rows, f"\na call from Python, in microseconds: {calls}"])
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -112,6 +113,7 @@ def main(argv: list[str] | None = None) -> int:
 
     def startup(name, workload, folder):
         report["startup"][name] = measure_startup(workload, folder, args.target)
+        report["startup"][name]["call_us"] = measure_call(folder, args.target)
         print(startup_rows(name, report["startup"][name]), flush=True)
 
     if args.models:

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 
 import afe
 from engines import LOADERS, RIVALS, load_onnxruntime
@@ -49,6 +50,16 @@ def measure_speed(workload: Workload, folder: Path, thread_counts: list[int], ro
             }
         )
     return results
+
+
+def measure_call(folder: Path, target: str) -> dict[str, float]:
+    """Each engine's microseconds for a call from Python, on a model that does next to nothing."""
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[4] x) => (float[4] y) { y = Relu (x) }'
+    onnx.save(onnx.parser.parse_model(text), path := folder / "relu.onnx")
+    afe.compile(path, target).save(folder / "relu")
+    engines = {name: LOADERS[name](folder / "relu" if name == "afe" else path, 1) for name in ("afe", *RIVALS)}
+    turns = take_turns(engines, {"x": np.ones(4, np.float32)}, 5)
+    return {name: statistics.median(seconds) * 1e6 for name, seconds in turns.items()}
 
 
 def relative_error(outputs, reference) -> float:

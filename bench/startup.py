@@ -1,16 +1,21 @@
 """The time and peak memory of compiling and of loading, each in a process of its own."""
 
+import compileall
 import os
+import re
 import shutil
 import subprocess
 import sys
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 
+import afe
 from engines import RIVALS
 from workloads import Workload
 
+TURNS = 3
 # A process inherits its parent's peak memory, so a small one stands in between.
 _METER = """import resource, subprocess, sys, time
 start = time.perf_counter()
@@ -31,12 +36,17 @@ def meter(*command, **variables) -> tuple[dict, list[str]]:
 
 
 def measure_startup(workload: Workload, folder: Path, target: str) -> dict:
-    package = folder / "package"
+    """Each compile's time is the median of several, taken in turns."""
+    compileall.compile_dir(Path(afe.__file__).parent, quiet=2, rx=re.compile(r"[/\\]\."))  # as pip does on installing
+    package, turns = folder / "package", []
     command = (sys.executable, "-m", "afe", "compile", workload.path, "-o", package, "--target", target)
-    compiles = {
-        f"afe, {state} cache": meter(*command, AFE_CACHE_DIR=str(folder / "cache"))[0] for state in ("cold", "warm")
-    }
-    compiles |= compile_with_iree(workload.path, folder)
+    for turn in range(TURNS):
+        turns.append({})
+        for state in ("cold", "warm"):
+            shutil.rmtree(package, ignore_errors=True)
+            turns[-1][f"afe, {state} cache"] = meter(*command, AFE_CACHE_DIR=str(folder / f"cache{turn}"))[0]
+        turns[-1] |= compile_with_iree(workload.path, folder)
+    compiles = {who: sorted((turn[who] for turn in turns), key=itemgetter("seconds"))[TURNS // 2] for who in turns[0]}
 
     np.savez(folder / "feeds.npz", **workload.feeds)
     loads = {}

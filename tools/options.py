@@ -99,7 +99,7 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
     add("--target", default="host", help="a name from `afe targets`, or a YAML file (default: host)")
     add("--strict", action="store_true", help="fail if an operator would fall back to the interpreter")
     add("--max-memory", type=byte_count, metavar="BYTES", help="fail if arena and scratch exceed it, such as 512K")
-    add("--optimize", choices=("speed", "size"), default="speed", help="size does without Winograd's larger weights")
+    add("--optimize", choices=("speed", "size"), default="speed", help="size does without what enlarges the weights")
     add("--tune", action="store_true", help="time each layer's best few mappings here, and remember the quickest")
     add("--cc", metavar="COMMAND", help="the C compiler (default: $CC, then cc)")
     add(
