@@ -22,8 +22,8 @@ from ..dialects.text import parse_module
 from ..errors import AfeError
 from ..mapping.cpu import BYTES_PER_CYCLE, best_mapping
 from ..mapping.cpu_registers import PORTS
-from ..mapping.integers import work_per_product
 from ..mapping.fusion import MAX_WORK, Part
+from ..mapping.integers import work_per_product
 from ..mapping.memory import live_bytes
 from ..mapping.schedule import Mapping
 from ..mapping.space import Apply, Formula

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import json
 import sys
 import time
@@ -30,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    atexit.register(gc.freeze)  # Or Python would spend half a second on freeing the IR as it exits.
     start = time.perf_counter()
     with progress_bar() as progress:
         from ...api.compile import compile_package, compile_sources
