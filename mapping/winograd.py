@@ -129,9 +129,9 @@ def algorithm(tile: int, taps: int, stride: int, is_whole: bool = False) -> Algo
         weights[:] = [factor * scale for factor in weights]
         while sum(map(abs, weights)) > 15 and not any(factor % 2 for factor in weights):
             weights[:], outputs[:] = [factor / 2 for factor in weights], [factor * 2 for factor in outputs]
-    inputs, weights, outputs, twins = zip(*planes, strict=True)
-    matrices = tuple(map(tuple, inputs)), tuple(map(tuple, weights)), tuple(zip(*outputs, strict=True))
-    return Algorithm(stride, *matrices, twins, scale)
+    into, taken, out, twins = zip(*planes, strict=True)
+    matrices: list[Matrix] = [tuple(tuple(row) for row in rows) for rows in (into, taken, zip(*out, strict=True))]
+    return Algorithm(stride, matrices[0], matrices[1], matrices[2], twins, scale)
 
 
 def transform(matrices: Sequence[Matrix], array: NDArray[Any]) -> NDArray[Any]:
