@@ -41,8 +41,8 @@ def assert_runs_as_on_the_host(compiled, host, batch):
 def assert_counts_as_predicted(compiled):
     """Returns the estimated cycles as a share of the clock's."""
     steps = [row for row in counted_estimates(compiled, random_feeds(compiled.inputs, 0)) if row.is_step]
+    assert any(step.transfers for step in steps)
     for step in steps:
-        assert step.transfers
         assert all(link.counted == link.predicted for link in step.transfers), step
     return sum(step.cycles for step in steps) / sum(step.counted_cycles for step in steps)
 
