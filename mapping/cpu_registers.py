@@ -15,7 +15,10 @@ LATENCY = 4
 LOAD_DRAG = 0.2
 """Loads seldom hide perfectly behind arithmetic, so of two tiles that could both, the lighter is quicker."""
 LOPSIDED = 1.06
-"""A product's tile with one vector, or with more vectors than rows, is measured to be this much slower."""
+"""A product's tile with one vector, or with more vectors than rows, is measured to be this much slower.
+
+The second does not hold for words.
+"""
 START_CYCLES = 8
 DIVISION_CYCLES = 2
 """For the address of a row, where rows are not a constant distance apart."""
@@ -100,7 +103,7 @@ def compute_cycles(problem: Problem, tile: RegisterTile) -> float:
             work = rows * vectors * tile.steps * step_work
             loads = sum(_loads(problem, tile, a, rows, vectors) for a in problem.accesses if a.is_reduced)
             body = max(work / PORTS, loads / PORTS, (work + loads + 3) / ISSUE_WIDTH, LATENCY * tile.steps)
-            is_lopsided = not tile.slides and (vectors == 1 or (vectors > rows and tile.dot == 1))
+            is_lopsided = not tile.slides and (vectors == 1 or (vectors > rows and tile.dot != 2))
             body = (body + loads * LOAD_DRAG) * (LOPSIDED if is_lopsided else 1)
             reduction = bodies * body + START_CYCLES + rows * is_scattered * DIVISION_CYCLES if problem.reduced else 1.5
             total += row_count * vector_count * (reduction + rows * vectors * final / PORTS)

@@ -206,7 +206,7 @@ class Layer:
             work = work_per_product(itemsize, cpu.isa) if self.is_integer else 1
             arithmetic = rows * planes * self.channels * max(2, filter_vectors) * work / 2 * (1 + 1 / rows)
             loading = planes * self.channels * self.filters * itemsize / MEMORY_BYTES_PER_CYCLE
-            return max(arithmetic, loading) + min(arithmetic, loading) / 8
+            return max(arithmetic, loading) + min(arithmetic, loading) / 3
 
         if tiling is None:
             return products(self.images * prod(self.positions), prod(self.taps), 1 if self.is_integer else 4)
