@@ -65,8 +65,9 @@ def check_prefix(prefix: str) -> None:
 def check_native(manifest: Manifest) -> None:
     if not all(step.native for step in manifest.steps):
         nodes = [node for stage in manifest.stages if stage.backend == Backend.CPU.value for node in stage.nodes]
+        shown = ", ".join(map(repr, nodes[:10])) + ", ..." * (len(nodes) > 10)
         raise ModelError(
-            f"standalone C has no interpreter, and these nodes need it: {', '.join(map(repr, nodes))}. "
+            f"standalone C has no interpreter, and these nodes need it: {shown}. "
             "Cut them off with --outputs, or see why they have no kernel with --strict"
         )
     for tensor in (*manifest.inputs, *manifest.outputs):

@@ -97,7 +97,8 @@ class PartitionPass(ModulePass):
 
     def _report_fallbacks(self, module: ModuleOp, placement: Placement) -> None:
         fallbacks = [op for op, backend in placement.places.items() if backend is Backend.CPU]
-        names = ", ".join(dict.fromkeys(name for op in fallbacks for name in node_names(op) or [op.name]))
+        nodes = list(dict.fromkeys(name for op in fallbacks for name in node_names(op) or [op.name]))
+        names = ", ".join(nodes[:_SHOWN]) + f" and {len(nodes) - _SHOWN} more" * (len(nodes) > _SHOWN)
         if fallbacks and self.strict:
             raise ModelError(
                 f"these nodes have no compiled kernel: {names}{_explained(placement, fallbacks)}\n"

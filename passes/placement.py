@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 
 from xdsl.ir import Operation
 
-from ..dialects.graph import ConstantOp, Primitive, ReducingOp, ReshapeOp
+from ..dialects.graph import ConstantOp, HostOp, Primitive, ReducingOp, ReshapeOp
 from ..dialects.locations import node_names
 from ..dialects.mla import find_layers
+from ..dialects.tensors import is_static
 from ..dialects.tessellation import bytes_of
 from ..errors import AfeError, InputError, ModelError
 from ..targets.backend import Backend
@@ -33,6 +34,12 @@ def suggestion(pattern: str, names: Sequence[str]) -> str:
 
 def describe(op: Operation) -> str:
     return f"{', '.join(node_names(op))} ({operator_name(op)})" if node_names(op) else op.name
+
+
+def _lack(op: Operation) -> str:
+    if isinstance(op, HostOp) and not all(map(is_static, (*op.operands, *op.results))):
+        return "needs fixed shapes, and here they depend on the data"
+    return "has no compiled kernel for it"
 
 
 class Placement:
@@ -167,7 +174,7 @@ class Placement:
         for op in [op for op, backend in self.places.items() if backend is Backend.APU]:
             if self._pin(op) is Backend.CPU or (self._pin(op) is Backend.EV and self._suits_ev(op)):
                 self.places[op] = self._pins[op][1]
-            elif rule := refusal(self.rules.apu, op) if has_kernel(op) else "has no compiled kernel for it":
+            elif rule := refusal(self.rules.apu, op) if has_kernel(op) else _lack(op):
                 self.places[op] = Backend.CPU
                 self.reasons[op].append(f"the APU {rule}")
 
