@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 
 from ..targets.cpu import Cpu
-from .index import Index, Remainder, Variable
+from .index import Atom, Index, Quotient, Remainder, Variable
 from .layout import Layout
 from .schedule import Axis
 from .space import Apply, Formula, Guard, Lookup, Read, Space, dot_factors, reads
@@ -33,6 +33,15 @@ def _period(name: str, conditions: list[Index]) -> int | None:
     match [*atoms]:
         case [Variable(size=period)] | [Remainder(Index(terms=[(Variable(), 1)], constant=0), period)]:
             return period if period <= MAX_PLANES else None
+        case _:
+            return None
+
+
+def _group(atom: Atom, lanes: int) -> tuple[str, int] | None:
+    """The dimension and the width, if this is the number of a group of whole vectors."""
+    match atom:
+        case Quotient(Index(terms=[(Variable(name="k"), 1)], constant=0), width) if width % lanes == 0:
+            return "k", width
         case _:
             return None
 
@@ -110,6 +119,8 @@ class Problem:
     """Of the whole tensor, or of the box that a fused producer is stored in."""
     cut: tuple[tuple[str, int], ...]
     """Dimensions of which this is one of several parts, and how many. Packed weights run on from part to part."""
+    panels: frozenset[tuple[str, int]]
+    """Extents that a product's register tile must divide, if its lanes lie along that dimension."""
 
     @staticmethod
     def of(
@@ -130,12 +141,19 @@ class Problem:
         # A lookup's own name is arbitrary, and must not tell equal problems apart.
         variables |= {node.variable: Index.variable(f"lookup.{i}", node.size) for i, node in enumerate(lookups)}
 
+        lanes = lanes_of(space, cpu.isa)
+        cut = {name: -(-whole // parallel[name]) for name, whole in space.parallel.items() if parallel[name] < whole}
+        panels = {(name, parallel[name]) for name in cut}
+
         def access(read: Read) -> Access:
             indices = tuple(index.substitute(variables) for index in read.indices)
             is_packable = read in inner and is_constant(read.operand) and packed_axes(space, read) is not None
-            return Access(
-                indices, layout(read.operand).offset(indices), read.dtype.itemsize, is_packable, read in inner
-            )
+            offset = layout(read.operand).offset(indices)
+            # A convolution's group is the same in all lanes, if register tiles lie within groups.
+            found = {term: group for term in offset.terms if read in inner and (group := _group(term[0], lanes))}
+            panels.update(found.values())
+            offset = Index(tuple(term for term in offset.terms if term not in found), offset.constant)
+            return Access(indices, offset, read.dtype.itemsize, is_packable, read in inner)
 
         at = tuple(variables[name] for name in parallel)
         store = Access(at, result.offset(at), space.body.dtype.itemsize, False, False)
@@ -152,12 +170,13 @@ class Problem:
             (*map(access, space.reads), store),
             frozenset(name for index in decisive for name in index.variables if name in space.sizes),
             tuple((name, period) for name, period in periods.items() if parallel[name] > 1),
-            lanes_of(space, cpu.isa),
+            lanes,
             step_work + (not (is_product and space.body.dtype.kind == "f")),
             work(space.body) - step_work,
             reduction is not None and dot_factors(reduction) is not None,
             result.span * space.body.dtype.itemsize,
-            tuple((n, -(-whole // parallel[n])) for n, whole in space.parallel.items() if parallel[n] < whole),
+            tuple(cut.items()),
+            frozenset(panels),
         )
 
     @cached_property

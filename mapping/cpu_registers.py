@@ -120,7 +120,7 @@ def _products(problem: Problem, lane: Axis, axes: list[Axis]) -> Iterator[Regist
     is_dot = instruction and inner[1].is_packable and inner[0].lane_stride(lane) == 0
     dot = group if is_dot and inner[0].offset.stride(step[-1]) == 1 and problem.sizes[step[-1]] % group == 0 else 1
     spare = 1 + (int(DOT_WORK.get(instruction or "", 0)) if dot > 1 else 0)
-    must_divide = any(name in lane for name, _ in problem.cut) and any(access.is_packable for access in shared)
+    panels = [extent for name, extent in problem.panels if name in lane and any(a.is_packable for a in shared)]
     trips = problem.size(step) // dot
     for row in dict.fromkeys([tuple(names), *problem.collapsed(names)[-1:]]):
         rest = [name for name, _ in problem.parallel if name not in row]
@@ -129,7 +129,7 @@ def _products(problem: Problem, lane: Axis, axes: list[Axis]) -> Iterator[Regist
         is_regular = all(a.offset.stride(row[-1]) is not None for a in inner) if row else True
         is_regular = is_regular and all(_runs_on(problem, access, row) for access in inner)
         for vectors in range(1, min(-(-problem.size(lane) // problem.lanes), 8) + 1):
-            if must_divide and vectors > 1 and problem.size(lane) % (vectors * problem.lanes):
+            if vectors > 1 and any(extent % (vectors * problem.lanes) for extent in panels):
                 continue
             most = min((isa.registers - spare) // vectors - 1, problem.size(row), 16 if is_regular else MAX_POINTERS)
             most = min(most, WAYS) if any(_rows_collide(access, row) for access in inner) else most

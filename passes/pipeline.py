@@ -29,6 +29,7 @@ from .pair_channels import PairChannelsPass
 from .partition import PartitionPass
 from .plan_memory import PlanMemoryPass
 from .quantize import QuantizePass
+from .regroup import RegroupPass
 from .set_batch_size import SetBatchSizePass
 from .split_padding import SplitPaddingPass
 from .split_sums import SplitSumsPass
@@ -58,6 +59,7 @@ LOWER: tuple[type[ModulePass], ...] = (
     MapLayersPass,
     DecomposePass,
     SplitSumsPass,
+    RegroupPass,
     WinogradPass,
     StrassenPass,
     PairChannelsPass,

@@ -35,3 +35,15 @@ def test_a_quotient_that_is_floored_is_not_made_a_product():
     feeds = {"x": np.arange(1, 200, dtype=np.float32)[:, None]}
     model = model_of("m = MatMul (x, w)  q = Div (m, d)  y = Floor (q)", feeds, w=[[41.0]], d=41.0)
     np.testing.assert_array_equal(afe.compile(model).run(feeds)[0], feeds["x"])
+
+
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters", "regrouped"),
+    [(8, 4, 4, [4]), (16, 3, 2, [4]), (3, 5, 11, [1, 1, 1]), (4, 6, 24, [4]), (9, 2, 3, [9])],
+)
+def test_groups_become_whole_vectors(groups, channels, filters, regrouped):
+    feeds, weights = {"x": normal(2, groups * channels, 7, 9)}, normal(groups * filters, channels, 3, 3)
+    model = model_of(f"y = Conv <group = {groups}, pads = [1, 0, 2, 1], strides = [2, 1]> (x, w)", feeds, w=weights)
+    module = module_after("regroup", model, "avx2")
+    assert [op.groups.data for op in module.walk() if isinstance(op, ConvOp)] == regrouped
+    assert_close(afe.compile(model).run(feeds), onnxruntime_outputs(model, feeds))
