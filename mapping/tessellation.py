@@ -225,7 +225,7 @@ class TensorTessellateParameters:
             raise InputError("with enable_mla the MLA chooses its own tiles: give dram_layout alone")
         if self.dram_layout and not self.enable_mla:
             raise InputError("dram_layout is for a tensor that the MLA tessellates itself: set enable_mla too")
-        object.__setattr__(self, "tile_shape", tuple(map(int, tile)) if any(tile) else ())
+        object.__setattr__(self, "tile_shape", tuple(map(int, self.tile_shape)) if any(tile) else ())
         object.__setattr__(self, "dram_layout", self.dram_layout or ("hwc" if self.enable_mla else None))
 
     @property
