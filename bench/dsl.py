@@ -65,15 +65,15 @@ def built(function, shapes):
 
 
 def race(contestants, arrays, seconds):
-    """The median time of each. They take turns, so that noise falls on both."""
+    """The median CPU time of each. They take turns, so that noise falls on both."""
     times = [[] for _ in contestants]
     end = time.perf_counter() + seconds
     while not times[0] or time.perf_counter() < end:
         for contestant, taken in zip(contestants, times, strict=True):
             for _ in range(CALLS_PER_TURN):
-                start = time.perf_counter()
+                start = time.process_time()
                 contestant(*arrays)
-                taken.append(time.perf_counter() - start)
+                taken.append(time.process_time() - start)
     return map(median, times)
 
 
