@@ -26,7 +26,7 @@ SHAPES = {"minilm": {"input_ids": (1, 128)}}
 
 
 def chain(nodes):
-    """Residual blocks of convolutions. Their widths differ, up to 500 blocks, so that few can share a kernel."""
+    """Residual blocks of convolutions. Their widths come in 250 combinations, and equal layers share a kernel."""
     generator, graph = np.random.default_rng(0), onnx.GraphProto(name="chain")
 
     def add(op_type, *inputs, **attributes):

@@ -24,7 +24,8 @@ import afe
 from support.differential import TARGETS, case_of, check_case, shrink
 from support.nodes import one_node, value_info
 
-SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -g"
+# Unoptimised, every access in the source is checked, and the build is three times as fast.
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -O0 -g1"
 SECONDS = 300
 
 

@@ -191,6 +191,29 @@ def gather_or_scatter(g):
         )
 
 
+@move(1)
+def index_by_tuples(g):
+    x, _ = with_axis(g)
+    sizes = x.shape[: g.ints(1, x.rank)]
+    places = g.rng.permutation(prod(sizes))[: g.ints(1, 9)]
+    indices = g.given(np.stack(np.unravel_index(places, sizes), -1) - np.array(sizes) * g.ints(0, 1), g.chance(0.5))
+    if g.chance(0.5):
+        g.add("GatherND", x, indices)
+    else:
+        g.add("ScatterND", x, indices, g.fresh((len(places), *x.shape[len(sizes) :]), x.dtype))
+
+
+@move(1)
+def rearrange(g):
+    x = g.pick(lambda value: value.rank > 1)
+    if x.rank == 4 and g.chance(0.7):
+        g.add(g.choose(["DepthToSpace", "SpaceToDepth"]), x, blocksize=g.ints(2, 3))
+    elif g.chance(0.5):
+        g.add("Trilu", x, g.given(g.ints(-3, 3), g.chance(0.5)), upper=g.ints(0, 1))
+    else:
+        g.add("ReverseSequence", x, g.given(g.ints(1, x.shape[0], x.shape[1]), g.chance(0.5)))
+
+
 @move(3)
 def reduce(g):
     # ONNX Runtime's integer reductions pass through floats, or saturate.
@@ -229,6 +252,52 @@ def normalise(g):
         need(x.magnitude < 20)
         scale, bias = (g.fresh(x.shape[axis:], x.dtype, 0.9) for _ in range(2))
         g.add("LayerNormalization", x, scale, bias, axis=axis, epsilon=0.5, gain=6, rounds=True)
+
+
+@move(1)
+def normalise_channels(g):
+    x = g.pick(lambda value: image(value) and value.magnitude < 20 and value.dtype != np.float16)
+    scale, bias = (g.fresh(x.shape[1:2], x.dtype, 0.9) for _ in range(2))
+    if g.chance(0.4):
+        g.add("InstanceNormalization", x, scale, bias, epsilon=0.5, gain=6, rounds=True)
+    elif g.chance(0.6):
+        groups = g.choose([n for n in range(1, x.shape[1] + 1) if x.shape[1] % n == 0])
+        g.add("GroupNormalization", x, scale, bias, num_groups=groups, epsilon=0.5, gain=6, rounds=True)
+    else:
+        g.add("LRN", x, size=g.choose([3, 5]), alpha=0.1, gain=2, rounds=True)
+
+
+@move(1)
+def einsum(g):
+    x, _ = with_axis(g, floating)
+    sizes = dict(zip("abcdef", x.shape, strict=False))
+    own, sizes["z"] = "".join(sizes), g.choose(SIZES)
+    other, kept = (g.rng.permutation([label for label in sizes if g.chance(0.6)]) for _ in range(2))
+    result = [label for label in kept if label in own or label in other]
+    gain = 2 * prod(sizes[label] for label in {*own, *other} - {*result})
+    y = g.fresh([sizes[label] for label in other], x.dtype)
+    g.add("Einsum", x, y, equation=f"{own},{''.join(other)}->{''.join(result)}", gain=gain, rounds=True)
+
+
+@move(1)
+def recur(g):
+    x = g.pick(lambda value: value.rank == 3 and value.dtype == np.float32 and value.shape[0] < 20)
+    op, gates = g.choose([("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+    hidden, direction = g.choose(SIZES), g.choose(["forward", "reverse", "bidirectional"])
+    count, (steps, batch, features) = 1 + (direction == "bidirectional"), x.shape
+    weights, recurrence = (g.fresh((count, gates * hidden, size), x.dtype, 0.9) for size in (features, hidden))
+    for matrices in (weights, recurrence):
+        matrices.array = matrices.array / 2 ** matrices.shape[2].bit_length()  # so that errors die down
+    optional = [
+        g.fresh((count, 2 * gates * hidden), x.dtype, 0.9),
+        g.given(np.int32(g.ints(1, steps, batch)), g.chance(0.3)),
+        g.fresh((count, batch, hidden), x.dtype),
+    ]
+    operands = [value if g.chance(0.6) else None for value in optional]
+    options = {"hidden_size": hidden, "direction": direction} | (
+        {"linear_before_reset": g.ints(0, 1)} if gates == 3 else {}
+    )
+    g.add(op, x, weights, recurrence, *operands, outputs=g.ints(1, 2), gain=4, rounds=True, **options)
 
 
 @move(3)
@@ -291,6 +360,14 @@ def resize(g):
     # ONNX Runtime copies the input whenever the shape stays, whatever the scales.
     need(all(scale == 1 or int(scale * size) != size for scale, size in zip(scales, x.shape, strict=True)))
     g.add("Resize", x, None, g.given(scales), mode=mode, rounds=mode == "linear")
+
+
+@move(1)
+def sample(g):
+    x = g.pick(lambda value: value.rank == 4 and value.dtype == np.float32 and min(value.shape[2:]) > 1)
+    grid = g.fresh((x.shape[0], *g.ints(1, 9, 2), 2), x.dtype, 0.3)
+    options = {"padding_mode": g.choose(["zeros", "border", "reflection"]), "align_corners": g.ints(0, 1)}
+    g.add("GridSample", x, grid, mode=g.choose(["linear", "nearest"]), rounds=True, **options)
 
 
 @move(1)
