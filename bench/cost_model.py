@@ -18,7 +18,7 @@ from afe.passes.pipeline import PASSES
 from afe.targets.host import host_cpu
 from workloads import prepare
 
-MODELS = ("resnet50", "efficientnet-lite0", "minilm", "yunet")
+MODELS = ("resnet50", "efficientnet-lite0", "minilm", "ppocr-det")
 
 
 def distinct_layers(name: str, folder: Path) -> dict:
@@ -31,21 +31,22 @@ def distinct_layers(name: str, folder: Path) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--layers", type=int, default=2, help="how many to draw from each model")
+    parser.add_argument("--layers", type=int, default=3, help="how many to draw from each model")
     args = parser.parse_args()
     draw = random.Random(0)
-    print("| model | layer | others | chosen (us) | fastest (us) | slowest (us) | chosen / fastest |")
-    print("|---|---|---|---|---|---|---|")
+    print("| model | layer | chosen (us) | fastest (us) | slowest (us) | chosen / fastest |")
+    print("|---|---|---|---|---|---|")
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
             layers = list(distinct_layers(name, Path(folder)).items())
-        for problem, kernel in draw.sample(layers, min(args.layers, len(layers))):
-            chosen = best_mapping(problem).mapping
-            others = rivals(problem, chosen, slack=1.5)
-            others = others[:10] + draw.sample(others[10:], min(10, len(others[10:])))
+        choices = [(kernel, best_mapping(problem).mapping, problem) for problem, kernel in layers]
+        choices = [(kernel, chosen, rivals(problem, chosen, slack=1.5)) for kernel, chosen, problem in choices]
+        choices = [choice for choice in choices if len(choice[2]) >= 20]
+        for kernel, chosen, others in draw.sample(choices, min(args.layers, len(choices))):
+            others = others[:10] + draw.sample(others[10:], 10)
             times = [s * 1e6 for s in measure(kernel, [chosen, *others], lambda ir: afe.compile(ir, threads=1))]
             figures = f"{times[0]:.0f} | {min(times):.0f} | {max(times):.0f} | {times[0] / min(times):.2f}"
-            print(f"| {name} | {node_names(kernel)[0]} | {len(others)} | {figures} |", flush=True)
+            print(f"| {name} | {node_names(kernel)[0]} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
