@@ -118,7 +118,7 @@ def _steps(main: FuncOp) -> tuple[tuple[Step, ...], tuple[int, ...]]:
 
 
 def _tensor_module(module: ModuleOp, reference: FuncOp, stages: Sequence[StageOp]) -> ModuleOp:
-    """What the package interprets. It can also be compiled again."""
+    """What the package interprets. With its constants bound, it can also be compiled again."""
     main = reference.clone()
     main.sym_name = StringAttr("main")
     ops: list[Operation] = [main, *(_stage_function(stage) for stage in stages if isinstance(stage, CpuStageOp))]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from .cpu_problem import Access, Problem
-from .integers import DOT_BYTES, DOT_WORK
+from .integers import DOT_BYTES, SPARE_REGISTERS, dot_work
 from .schedule import Axis, Loop, Tag, cut
 
 ISSUE_WIDTH = 4
@@ -92,7 +92,7 @@ def compute_cycles(problem: Problem, tile: RegisterTile) -> float:
     lane_vectors = -(-problem.size(tile.lane) // tile.width) if tile.lane else 1
     others = prod(problem.size(a) for a in tile.axes if not problem.is_reduced(a) and a not in (tile.lane, tile.row))
     bodies = prod(-(-problem.size(axis) // tile.extent(axis)) for axis in tile.axes if problem.is_reduced(axis))
-    step_work = DOT_WORK.get(_dot_instruction(problem) or "", 1) if tile.dot > 1 else problem.step_work
+    step_work = dot_work(_dot_instruction(problem) or "", problem.cpu.isa) if tile.dot > 1 else problem.step_work
     is_guarded = tile.lane is not None and not problem.guarded.isdisjoint(tile.lane)
     final = problem.final_work + sum(_access_cost(problem, tile, a) for a in problem.accesses if not a.is_reduced)
     final = final * (tile.width if is_guarded else 1) + 12 * is_across
@@ -119,7 +119,7 @@ def _products(problem: Problem, lane: Axis, axes: list[Axis]) -> Iterator[Regist
     instruction, group = _dot_instruction(problem), max(1, DOT_BYTES // inner[0].itemsize)
     is_dot = instruction and inner[1].is_packable and inner[0].lane_stride(lane) == 0
     dot = group if is_dot and inner[0].offset.stride(step[-1]) == 1 and problem.sizes[step[-1]] % group == 0 else 1
-    spare = 1 + (int(DOT_WORK.get(instruction or "", 0)) if dot > 1 else 0)
+    spare = 1 + (SPARE_REGISTERS.get(instruction or "", 0) if dot > 1 else 0)
     panels = [extent for name, extent in problem.panels if name in lane and any(a.is_packable for a in shared)]
     trips = problem.size(step) // dot
     for row in dict.fromkeys([tuple(names), *problem.collapsed(names)[-1:]]):

@@ -8,14 +8,21 @@ from numpy.typing import NDArray
 from ..targets.cpu import InstructionSet
 
 DOT_BYTES = 4
-DOT_WORK = {"vpmaddubsw": 2, "vpmaddwd": 1.25}
-"""Where a float's multiply-add is 1. These do not accumulate, so they also need that many spare registers."""
+SPARE_REGISTERS = {"vpmaddubsw": 2, "vpmaddwd": 1}
+"""For the instructions that do not accumulate. Each is followed by that many more, to widen and add."""
+
+
+def dot_work(instruction: str, isa: InstructionSet) -> float:
+    """Where a float's multiply-add is 1. The additions find idle ports, except with AVX-512, which has only two."""
+    if instruction not in SPARE_REGISTERS:
+        return 1
+    return 1 + SPARE_REGISTERS[instruction] if isa.vector_bytes == 64 else max(1.25, SPARE_REGISTERS[instruction])
 
 
 def work_per_product(itemsize: int, isa: InstructionSet) -> float:
     """For factors that are bytes or words."""
     instruction = isa.word_dot if itemsize == 2 else isa.dot
-    return 3 if instruction is None else DOT_WORK.get(instruction, 1) * itemsize / DOT_BYTES
+    return 3 if instruction is None else dot_work(instruction, isa) * itemsize / DOT_BYTES
 
 
 def sum_bounds(weights: NDArray[Any], low: int, high: int) -> tuple[int, int]:
