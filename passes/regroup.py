@@ -27,7 +27,7 @@ MAX_APART = 8
 
 def _merged(conv: ConvOp, weights: Array, count: int, build: GraphBuilder) -> SSAValue:
     *window, channels, filters = weights.shape
-    place = np.arange(filters) // (filters // conv.groups.data) % count
+    place = np.repeat(np.arange(conv.groups.data) % count, filters // conv.groups.data)
     blocks = np.where(np.arange(count)[:, None, None] == place, weights[..., None, :, :], 0)
     wider = build.constant(blocks.reshape(*window, count * channels, filters), weights.dtype)
     return build.add(conv.rebuilt([conv.inputs[0], wider], groups=IntAttr(conv.groups.data // count)))

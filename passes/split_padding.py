@@ -45,8 +45,8 @@ def split_conv(op: ConvOp, build: GraphBuilder) -> SSAValue | None:
     x, sides = op.inputs[0], ((0, *before, 0), (0, *after, 0))
     if isinstance(view := x.owner, TransposeOp) and shape_of(x)[-1] <= FEW_CHANNELS and dtype_of(x).kind == "f":
         # An image's planes can be read as they lie, and padding them is a plain copy.
-        places = np.argsort(view.axes.data)
-        padded = build.pad(view.input, *(np.take(side, places).tolist() for side in sides), op.fill_value)
+        first, last = ([side[view.axes.data.index(axis)] for axis in range(len(side))] for side in sides)
+        padded = build.pad(view.input, first, last, op.fill_value)
         padded = build.transpose(padded, view.axes.data)
     else:
         padded = build.pad(x, *sides, op.fill_value)
