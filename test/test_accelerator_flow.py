@@ -155,9 +155,7 @@ def test_a_small_model_on_eyeriss():
 @pytest.mark.slow
 @pytest.mark.parametrize("quantized", ["resnet18"], indirect=True, scope="module")
 def test_a_model_too_large_for_the_top_memory_is_refused(quantized):
-    with pytest.raises(
-        afe.AfeError, match=r"from /layer\S+ to /layer\S+ does not fit .* which has 524,288"
-    ):
+    with pytest.raises(afe.AfeError, match=r"from /layer\S+ to /layer\S+ does not fit .* which has 524,288"):
         afe.compile(quantized[0], shared_path("zigzag", "hardware", "gemm_l1.yaml"))
 
 
