@@ -27,10 +27,9 @@ def work_per_product(itemsize: int, isa: InstructionSet) -> float:
 
 def sum_bounds(weights: NDArray[Any], low: int, high: int) -> tuple[int, int]:
     """The least and the greatest sum that a column of a matrix gives with inputs from `low` to `high`."""
-    positive, negative = (part.sum(0, np.int64) for part in (weights.clip(min=0), weights.clip(max=0)))
-    return int((positive * low + negative * high).min(initial=0)), int(
-        (positive * high + negative * low).max(initial=0)
-    )
+    wide = object if weights.itemsize == 8 else np.int64  # Python's integers are slow, but do not wrap.
+    positive, negative = (part.sum(0, wide).astype(object) for part in (weights.clip(min=0), weights.clip(max=0)))
+    return int(min([0, *(positive * low + negative * high)])), int(max([0, *(positive * high + negative * low)]))
 
 
 def is_pair_safe(weights: NDArray[Any]) -> bool:

@@ -14,6 +14,8 @@ from .vectors import MEMORY_BYTES_PER_CYCLE
 LEFT = ((1, 0, 0, 1), (0, 0, 1, 1), (1, 0, 0, 0), (0, 0, 0, 1), (1, 1, 0, 0), (-1, 0, 1, 0), (0, 1, 0, -1))
 RIGHT = ((1, 0, 0, 1), (1, 0, 0, 0), (0, 1, 0, -1), (-1, 0, 1, 0), (0, 0, 0, 1), (1, 1, 0, 0), (0, 0, 1, 1))
 RESULT = ((1, 0, 0, 1), (0, 0, 1, -1), (0, 1, 0, 1), (1, 0, 1, 0), (-1, 1, 0, 0), (0, 0, 0, 1), (1, 0, 0, 0))
+MAX_IMBALANCE = 256
+"""Rounding errors grow by about this much, to 3e-5. Trained transformers reach 60."""
 
 
 def right_factors(matrix: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -22,11 +24,23 @@ def right_factors(matrix: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.stack([np.sum([n * block for n, block in zip(row, blocks, strict=True) if n], 0) for row in RIGHT])
 
 
+def is_balanced(matrix: NDArray[np.float32]) -> bool:
+    """Whether the rows that the blocks' sums bring together are alike in size, and the columns too.
+
+    A small row may be there for a large input, which would meet the other row's weights and drown the result.
+    """
+    pairs = np.hstack([np.abs(matrix).max(axis).reshape(2, -1) for axis in (0, 1)])
+    return bool(np.isfinite(pairs).all() and (pairs.max(0) / MAX_IMBALANCE <= pairs.min(0)).all())
+
+
 def is_worthwhile(shape: tuple[int, ...], depth: int, cpu: Cpu) -> bool:
     """For a float32 result of this shape, with a constant on the right."""
     rows, columns, lanes = prod(shape[:-1]), shape[-1], cpu.isa.vector_bytes // 4
     # Two rows share their rounding errors and infinities, so they must not be two samples of a batch.
-    if len(shape) < 3 or shape[-2] % 2 or depth % (2 * lanes) or columns % (8 * lanes):
+    # That is the first axis, or a short one after the sequence, as in PyTorch's attention.
+    if len(shape) < 3 or shape[-2] < max(shape[:-2]):
+        return False
+    if shape[-2] % 2 or depth % (2 * lanes) or columns % (8 * lanes):
         return False
     arithmetic, loading = rows * depth * columns / lanes / 2, 7 * depth * columns / MEMORY_BYTES_PER_CYCLE
     is_cached = 7 * rows * depth <= 3 * cpu.l2_bytes  # Or the left factors' traffic eats the gain.

@@ -40,6 +40,8 @@ from ..dialects.numbers import IntsAttr
 from ..dialects.tensors import Array, Shape, dtype_of, same_tensor, shape_of
 from .rewriting import rewrite, rule
 
+STEPS = ("floor", "ceil", "trunc", "round", "cast", "rem", "equal", "not_equal", "less", "less_equal")
+
 
 @rule(Computation)
 def fold_constants(op: Computation, build: GraphBuilder) -> SSAValue | None:
@@ -88,14 +90,19 @@ def _is_sum_of_products(value: SSAValue, depth: int = 8) -> bool:
     return isinstance(op, ContractionOp)
 
 
+def _meets_a_step(value: SSAValue, depth: int = 8) -> bool:
+    """Whether elementwise ops lead from it to one that can make much of its last bit."""
+    users = {use.operation for use in value.uses if isinstance(use.operation, ElementwiseOp)}
+    return any(op.FUNCTION in STEPS or (depth and _meets_a_step(op.result, depth - 1)) for op in users)
+
+
 @rule(ElementwiseOp)
 def multiply_by_reciprocal(op: ElementwiseOp, build: GraphBuilder) -> SSAValue | None:
     """Only where the last bit is open anyway: after a sum in any order, or before erf. Before a floor it matters."""
     if op.FUNCTION != "div" or dtype_of(op.result) != np.float32 or (divisor := splat_value(op.inputs[1])) is None:
         return None
     users = [use.operation.FUNCTION if isinstance(use.operation, ElementwiseOp) else None for use in op.result.uses]
-    is_rounded = not {"floor", "ceil", "trunc", "round", "cast"}.isdisjoint(users)
-    is_open = {*users} == {"erf"} or (_is_sum_of_products(op.inputs[0]) and not is_rounded)
+    is_open = {*users} == {"erf"} or (_is_sum_of_products(op.inputs[0]) and not _meets_a_step(op.result))
     fits = is_open and 1e-30 < abs(divisor) < 1e30 and same_tensor(op.inputs[0], op.result)
     return build.apply("mul", op.inputs[0], 1 / float(divisor)) if fits else None
 

@@ -22,14 +22,15 @@ from ..dialects.graph.integer import is_byte
 from ..dialects.module import target_of
 from ..dialects.numbers import IntAttr
 from ..dialects.tensors import shape_of
-from ..mapping.integers import is_pair_safe, safe_pairing
+from ..mapping.integers import DOT_BYTES, is_pair_safe, safe_pairing
 from .rewriting import rewrite_compiled_stages, rule
 
 IDLE_CHANNELS = 32
 """If any are added, it is this many, which keeps the tensor divisible into slices."""
 MIN_CHANNELS_FOR_IDLE = 16 * IDLE_CHANNELS
+MAX_CHANNELS = 1 << 12
 MAX_WEIGHTS = 1 << 20
-"""The search takes the channels times this in steps, and a wider layer has no partners to find."""
+"""The search takes the channels times the weights in steps, and a wider layer has no partners to find."""
 MAX_DEPTH = 48
 
 
@@ -69,7 +70,9 @@ def pair_channels(layer: ContractionOp, build: GraphBuilder) -> SSAValue | None:
     if weights is None or weights.dtype != np.int8 or not is_byte(x) or _groups(layer) > 1:
         return None
     channels = weights.shape[-2]
-    if channels % 4 or weights.size > MAX_WEIGHTS or is_pair_safe(weights) or not _can_reorder(x):
+    if channels % DOT_BYTES or channels > MAX_CHANNELS or weights.size > MAX_WEIGHTS:
+        return None
+    if is_pair_safe(weights) or not _can_reorder(x):
         return None
     spare = IDLE_CHANNELS * (channels >= MIN_CHANNELS_FOR_IDLE)
     if (order := safe_pairing(np.moveaxis(weights, -2, 0).reshape(channels, -1), spare)) is None:

@@ -47,6 +47,9 @@ def _apart(conv: ConvOp, weights: Array, build: GraphBuilder) -> SSAValue:
 class RegroupPass(ModulePass):
     name = "regroup"
 
+    optimize: str = "speed"
+    """With "size", groups are not merged."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         lanes = target_of(op).cpu.isa.vector_bytes // 4
 
@@ -60,6 +63,7 @@ class RegroupPass(ModulePass):
                 return None
             if groups <= MAX_APART and width >= lanes:
                 return _apart(conv, weights, build)
-            return _merged(conv, weights, count, build) if count <= MAX_MERGED and groups % count == 0 else None
+            can_merge = self.optimize == "speed" and count <= MAX_MERGED and groups % count == 0
+            return _merged(conv, weights, count, build) if can_merge else None
 
         rewrite_compiled_stages(op, regroup)

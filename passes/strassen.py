@@ -21,7 +21,7 @@ from ..dialects.graph import ElementwiseOp, GraphBuilder, MatmulOp, ReshapeOp, c
 from ..dialects.graph.strassen import StrassenInputOp, StrassenOutputOp
 from ..dialects.module import target_of
 from ..dialects.tensors import shape_of, size_of
-from ..mapping.strassen import is_worthwhile, right_factors
+from ..mapping.strassen import is_balanced, is_worthwhile, right_factors
 from .fold import merge_views
 from .rewriting import rewrite_compiled_stages, rule
 
@@ -36,9 +36,11 @@ def _is_in_halves(value: SSAValue, depth: int = 16) -> bool:
 def stay_in_halves(op: ElementwiseOp, build: GraphBuilder) -> SSAValue | None:
     joined = (x.owner for x in op.inputs if all(isinstance(use.operation, ElementwiseOp) for use in x.uses))
     source = next((view.input for view in joined if isinstance(view, ReshapeOp) and _is_in_halves(view.input)), None)
-    if source is None or size_of(source) != size_of(op.result) or 2 * shape_of(source)[-1] != op.shape[-1]:
+    if source is None or size_of(source) != size_of(op.result):
         return None
-    shapes = {size_of(source): shape_of(source), op.shape[-1]: shape_of(source)[1:], 1: ()}
+    if prod(halves := shape_of(source)[-2:]) != op.shape[-1]:
+        return None
+    shapes = {size_of(source): shape_of(source), op.shape[-1]: halves, 1: ()}
     if any(size_of(x) not in shapes or (size_of(x) > 1 and shape_of(x)[-1] == 1) for x in op.inputs):
         return None
     return build.reshape(build.add(op.rebuilt([build.reshape(x, shapes[size_of(x)]) for x in op.inputs])), op.shape)
@@ -59,7 +61,7 @@ class StrassenPass(ModulePass):
             x, weights = product.inputs[0], constant_value(product.inputs[1])
             if weights is None or (weights.dtype, weights.ndim) != (np.float32, 2):
                 return None
-            if not is_worthwhile(product.shape, len(weights), cpu):
+            if not is_worthwhile(product.shape, len(weights), cpu) or not is_balanced(weights):
                 return None
             left = build.add(StrassenInputOp(build.reshape(x, (prod(product.shape[:-1]), len(weights)))))
             halves = build.add(StrassenOutputOp(build.matmul(left, build.constant(right_factors(weights)))))

@@ -32,7 +32,7 @@ def _layer(conv: ConvOp, weights: Array, cpu: Cpu) -> Layer | None:
     *taps, channels, filters = weights.shape
     is_integer = weights.dtype == np.int8 and is_byte(conv.inputs[0]) and cpu.isa.word_dot and channels % 2 == 0
     is_plain = len(taps) <= 2 and max(*conv.dilations.data, conv.groups.data) == 1 and max(conv.strides.data) <= 2
-    if not is_plain or not (is_integer or weights.dtype == np.float32):
+    if not is_plain or not (is_integer or (weights.dtype == np.float32 and np.isfinite(weights).all())):
         return None
     return Layer(conv.shape[0], conv.shape[1:-1], tuple(taps), conv.strides.data, channels, filters, bool(is_integer))
 

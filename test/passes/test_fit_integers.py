@@ -77,3 +77,11 @@ def test_integers_that_wrap_or_truncate_do_not_stay_in_floats():
     )
     model = model_of(nodes, feeds, c=np.int32(2**31 - 100))
     assert_close(afe.compile(model).run(feeds), onnxruntime_outputs(model, feeds), 0)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_the_bounds_of_wide_sums_do_not_wrap(dtype):
+    feeds = {"x": np.full((3, 2), 100, dtype)}
+    nodes = "p = MatMul (x, w)  a = Cast <to = 1> (p)  b = Cast <to = 3> (a)  y = Cast <to = 1> (b)"
+    model = model_of(nodes, feeds, w=np.ones((2, 5), dtype))
+    assert_close(afe.compile(model).run(feeds), onnxruntime_outputs(model, feeds), 0)

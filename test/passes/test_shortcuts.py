@@ -31,10 +31,11 @@ def test_taps_that_see_only_padding_are_dropped(image, pads, strides, window):
     assert_close(afe.compile(module).run(feeds), onnxruntime_outputs(model, feeds))
 
 
-def test_a_quotient_that_is_floored_is_not_made_a_product():
+@pytest.mark.parametrize("step", ["y = Floor (q)", "r = Relu (q)  y = Floor (r)", "y = Less (q, x)"])
+def test_a_quotient_that_meets_a_step_is_not_made_a_product(step):
     feeds = {"x": np.arange(1, 200, dtype=np.float32)[:, None]}
-    model = model_of("m = MatMul (x, w)  q = Div (m, d)  y = Floor (q)", feeds, w=[[41.0]], d=41.0)
-    np.testing.assert_array_equal(afe.compile(model).run(feeds)[0], feeds["x"])
+    model = model_of(f"m = MatMul (x, w)  q = Div (m, d)  {step}", feeds, w=[[41.0]], d=41.0)
+    assert_close(afe.compile(model).run(feeds), onnxruntime_outputs(model, feeds), 0)
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,7 @@ def test_images_that_end_inside_a_tile(tile, shape, filters, pads, is_nested):
 def test_other_convolutions_are_left_alone(tile, attribute):
     weights = normal(8, 4 if "group" in attribute else 8, 3, 3)
     model = model_of(f"y = Conv <{attribute}> (x, w)", {"x": normal(1, 8, 9, 9)}, w=weights)
-    assert not any(isinstance(op, WinogradOp) for op in module_after("winograd", model).walk())
+    assert not tiles_in(module_after("winograd", model, skip=["regroup"]))
 
 
 def test_optimizing_for_size_keeps_the_weights_small_and_an_infinity_in_its_window(tile):
@@ -155,3 +155,10 @@ def test_optimizing_for_size_keeps_the_weights_small_and_an_infinity_in_its_wind
     compiled = afe.compile(model, optimize="size")
     assert compiled.manifest.weight_bytes == weights.nbytes
     assert_close(compiled.run(feeds), onnxruntime_outputs(model, feeds))
+
+
+def test_an_infinite_weight_does_not_become_nan(tile):
+    feeds, weights = {"x": np.abs(normal(1, 8, 6, 6))}, normal(8, 8, 3, 3)
+    weights[2, 3, 1, 1] = -np.inf
+    model = model_of("y = Conv (x, w)", feeds, w=weights)
+    assert_close(afe.compile(model).run(feeds), onnxruntime_outputs(model, feeds))
