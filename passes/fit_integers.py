@@ -1,7 +1,7 @@
 """Restate sums of byte products in the form that the target's instructions take. No result changes.
 
 A dot product takes groups of four bytes, of one signedness. Where AVX2's would saturate, the operands become words.
-A depthwise sum is quickest in floats, and exact there. The layer before stores its result in the form that is wanted.
+A grouped sum is quickest in floats, and exact there. The layer before stores its result in the form that is wanted.
 
     %y = graph.matmul %signed, %w      ->      %u = graph.bitcast (graph.xor %signed, -128) : tensor<...xui8>
                                                %y = graph.add (graph.matmul %u, %w), %minus_128_times_column_sums
