@@ -60,6 +60,13 @@ def _magnitude(array: NDArray[Any]) -> float:
     return float(values[np.isfinite(values)].max(initial=0)) or 1.0
 
 
+def _nudged(array: NDArray[Any]) -> NDArray[Any]:
+    """Each fraction's neighbour towards zero. Whole numbers stay, since they may be masks or counts."""
+    if array.dtype.kind != "f":
+        return array
+    return np.where(array == np.rint(array), array, np.nextafter(array, np.zeros_like(array)))
+
+
 def compare(name: str, actual: NDArray[Any], expected: NDArray[Any], allowed: float) -> Comparison:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         detail = f"it is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
@@ -115,6 +122,14 @@ class Reference:
             step = {"i": 1 / _magnitude(array), "u": 1 / _magnitude(array), "b": 0}.get(array.dtype.kind, 1 / 127)
             allowed[name] = max(step, 2 * compare(name, optimised[name], array, 0).error)
         return Expectation(arrays, allowed)
+
+    def unsteady(self, expectation: Expectation, feeds: Arrays) -> list[Comparison]:
+        """The expected tensors that this runtime itself misses, once it rounds a little differently."""
+        nudged = {name: _nudged(array) for name, array in feeds.items()}
+        try:
+            return expectation.faults(self._run(list(expectation.arrays), nudged, optimise=True))
+        except ModelError:
+            return []
 
     def _second_opinion(self, names: Sequence[str], feeds: Arrays) -> Arrays:
         other = Reference(self.model)

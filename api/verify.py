@@ -81,8 +81,16 @@ def verify(
     feeds = make_feeds(model.inputs)
     results = _run(model, feeds)
     search = _Search(Reference(proto, tolerance), feeds, options, progress)
-    outputs = search.reference.expect(list(results), feeds).compare(results)
-    culprit = None if all(output.passed for output in outputs) else search.culprit(list(results))
+    expectation = search.reference.expect(list(results), feeds)
+    outputs, culprit = expectation.compare(results), None
+    if wrong := {output.name for output in outputs if not output.passed}:
+        notices += [
+            f"the model amplifies rounding, so the mismatch in {own.name} may be no fault: with the inputs' last bits "
+            f"changed, {search.reference.name} is {own.error:.2g} away from itself. Try real inputs, or --tolerance"
+            for own in search.reference.unsteady(expectation, feeds)
+            if own.name in wrong
+        ]
+        culprit = search.culprit(list(results))
     return Verdict(search.reference.name, outputs, culprit, tuple(notices))
 
 

@@ -98,6 +98,22 @@ def test_onnx_runtimes_own_rounding_is_no_fault_but_a_small_fault_is(capsys):
         assert expectation.compare({"y": result * first})[0].passed == passes
 
 
+def test_a_mismatch_says_whether_the_model_amplifies_rounding(capsys, monkeypatch):
+    chaos = """chaos (float[2, 512] x) => (float[2, 16] y) {
+        product = MatMul (x, w)
+        gain = Constant <value_float = 1e6> ()
+        phase = Mul (product, gain)
+        y = Sin (phase)
+    }"""
+    onnx.save(network(chaos, w=(512, 16)), "chaos.onnx")
+    verdict = verdict_of(capsys, "chaos.onnx")
+    assert not verdict["passed"]
+    assert any("amplifies rounding" in notice for notice in verdict["notices"])
+    plant_wrong_rewrite(monkeypatch, "fold", "/sum")
+    verdict = verdict_of(capsys, "chain.onnx")
+    assert (verdict["passed"], verdict["notices"]) == (False, [])
+
+
 def test_a_calibrated_model_is_compared_with_its_own_integers(capsys):
     np.save("samples.npy", np.random.default_rng(1).standard_normal((16, 2, 8), np.float32))
     assert verdict_of(capsys, "chain.onnx", "--calibrate", "samples.npy")["passed"]
