@@ -1,7 +1,6 @@
 """Calling a kernel that `dsl.build` made."""
 
 import ctypes
-import weakref
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -13,7 +12,7 @@ from ..errors import InputError
 from .feeds import conform, describe
 from .manifest import Tensor
 from .memory import allocate
-from .native import Context, close_pool_and_library, open_library
+from .native import Context, open_library, start_pool
 
 FORMAT = 1
 """Of the description, and of the way that the object's functions are called."""
@@ -84,11 +83,7 @@ class LoadedKernel:
         self.inputs = tuple(argument for argument in description.arguments if argument.role == "input")
         self.outputs = tuple(argument for argument in description.arguments if argument.role == "output")
         code = open_library(library)
-        code.afe_pool_bytes.restype = ctypes.c_size_t
-        code.afe_pool_start.restype = ctypes.c_void_p
-        memory = allocate(code.afe_pool_bytes(self._threads))
-        self._pool = code.afe_pool_start(ctypes.c_void_p(memory.ctypes.data), self._threads)
-        weakref.finalize(self, close_pool_and_library, code, self._pool, memory).atexit = False
+        self._pool = start_pool(self, code, self._threads)
         self._function, self._launch = code[description.function], code.afe_launch
         self._function.argtypes = [ctypes.c_void_p] * 4
         self._pointers = ctypes.c_void_p * len(description.arguments)

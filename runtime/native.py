@@ -65,6 +65,25 @@ def close_library(library: ctypes.CDLL) -> None:
     _ctypes.dlclose(library._handle)
 
 
+def start_pool(owner: object, library: ctypes.CDLL, threads: int) -> int | None:
+    """The pool stops, and the library closes, when `owner` is collected."""
+    library.afe_pool_bytes.restype = ctypes.c_size_t
+    library.afe_pool_start.restype = ctypes.c_void_p
+    memory = allocate(library.afe_pool_bytes(threads))
+    pool = library.afe_pool_start(ctypes.c_void_p(memory.ctypes.data), threads)
+
+    def stop() -> None:
+        library.afe_pool_stop(ctypes.c_void_p(pool))
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(memory))
+        close_library(library)
+
+    # Not at exit, when a daemon thread may still be in a kernel. The workers then outlive the interpreter,
+    # so they get a reference to their memory that its shutdown does not drop.
+    weakref.finalize(owner, stop).atexit = False
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    return pool
+
+
 class Context(ctypes.Structure):
     """`afe_context` of afe_runtime.h."""
 
@@ -100,13 +119,8 @@ class NativeCode:
     def __init__(self, package: Package, threads: int) -> None:
         check_processor(package.manifest.instruction_set)
         self._package, self._threads = package, threads
-        self.library = library = open_library(package.files[LIBRARY].tobytes())
-        library.afe_pool_bytes.restype = ctypes.c_size_t
-        library.afe_pool_start.restype = ctypes.c_void_p
-        memory = allocate(library.afe_pool_bytes(threads))
-        self._pool = library.afe_pool_start(ctypes.c_void_p(memory.ctypes.data), threads)
-        # Not at exit, when a daemon thread may still be in a kernel.
-        weakref.finalize(self, close_pool_and_library, library, self._pool, memory).atexit = False
+        self.library = open_library(package.files[LIBRARY].tobytes())
+        self._pool = start_pool(self, self.library, threads)
         self.process = os.getpid()
         self.steps = {step.function: self._bind(step) for step in package.manifest.steps if step.native}
         self._idle: list[Workspace] = []
@@ -137,8 +151,3 @@ class NativeCode:
             return results
 
         return run
-
-
-def close_pool_and_library(library: ctypes.CDLL, pool: int | None, _pool_memory: object) -> None:
-    library.afe_pool_stop(ctypes.c_void_p(pool))
-    close_library(library)

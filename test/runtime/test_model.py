@@ -224,6 +224,17 @@ def test_memory_is_aligned_and_has_spare_bytes(size):
     assert memory.ctypes.data + size + 64 <= whole.ctypes.data + whole.size
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="calls glibc")
+def test_the_pool_outlives_the_interpreter(package):
+    """As its workers do. Here a C exit handler uses it, which a worker does only if it is scheduled late."""
+    script = """import ctypes, sys, afe
+model = afe.load(sys.argv[1], 2)
+model.run({"index": [0] * 8, "x": [[0] * 5] * 8})
+code = model.native_code()
+ctypes.CDLL(None).__cxa_atexit(code.library.afe_pool_stop, ctypes.c_void_p(code._pool), None)"""
+    assert subprocess.run([sys.executable, "-c", script, package]).returncode == 0
+
+
 def test_running_a_package_does_not_import_the_compiler(package):
     script = """import sys, afe
 afe.load(sys.argv[1]).run({"index": [0] * 8, "x": [[0] * 5] * 8})
