@@ -27,6 +27,7 @@ ON_CHIP_LATENCY = 1
 TOP_LATENCY = 20
 BURST_BITS = 512
 OPERAND_BITS = (8, 8)
+LANE_ENERGY = 1.0
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,16 @@ class Dataflow:
     """The most pixels, all of one row, that one instruction streams. None is a stream with no breaks."""
     instruction_cycles: int = 1
     """The least that an instruction lasts."""
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    """Lanes beside the array, which all run one short program on the tiles of the lowest SRAMs."""
+
+    lanes: int
+    lane_energy: float = LANE_ENERGY
+    """Of one instruction in one lane."""
+    lane_area: float | None = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +152,7 @@ class Accelerator:
     unit_area: float | None = None
     ignored: tuple[str, ...] = field(default=(), compare=False)
     """The keys of the file that are other tools', and have no effect."""
+    vector_unit: VectorUnit | None = None
 
     @property
     def units(self) -> int:
@@ -149,8 +161,10 @@ class Accelerator:
 
     @property
     def area(self) -> float | None:
-        """Of the multipliers and the memories that have an area, or None if none has."""
+        """Of the multipliers, memories and lanes that have an area, or None if none has."""
         parts = [(self.unit_area, self.units), *((x.area, self.instances(x)) for x in self.memories)]
+        if self.vector_unit:
+            parts.append((self.vector_unit.lane_area, self.vector_unit.lanes))
         return sum(area * count for area, count in parts if area) or None
 
     def instances(self, memory: Memory) -> int:

@@ -9,12 +9,24 @@ from typing import Annotated, Literal, cast
 
 from pydantic import BeforeValidator, Field
 
-from .accelerator import BURST_BITS, OPERAND_BITS, READS, Accelerator, Direction, Memory, Port, Role
+from .accelerator import (
+    BURST_BITS,
+    LANE_ENERGY,
+    OPERAND_BITS,
+    READS,
+    Accelerator,
+    Direction,
+    Memory,
+    Port,
+    Role,
+    VectorUnit,
+)
 from .document import Document, Location
 from .timing_schema import Cycles, DataflowSection, Figure, build_dataflow
 from .validation import Amount, Count, YamlSection
 
 AxisName = Annotated[str, Field(pattern=r"^D[0-9]$")]
+_MOST_LANES = 1 << 16
 _BURST_KEYS = {"burst_size", "read_burst_cycles", "write_burst_cycles"}
 
 
@@ -101,6 +113,18 @@ class ArraySection(YamlSection):
     imc_type: str | None = None
     adc_resolution: int = 0
     bit_serial_precision: int | None = None
+
+
+class VectorUnitSection(YamlSection):
+    lanes: Annotated[Count, Field(le=_MOST_LANES)]
+    """The elements that one instruction works on."""
+    lane_energy: Figure = LANE_ENERGY
+    """Picojoules for one instruction in one lane."""
+    lane_area: Figure | None = None
+    """Square millimetres of one lane."""
+
+    def build(self) -> VectorUnit:
+        return VectorUnit(self.lanes, self.lane_energy, self.lane_area)
 
 
 def build_accelerator(

@@ -1,7 +1,7 @@
 """What each back end of a target accepts, and what it costs to use. Costs are in the accelerator's cycles."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 Facts = Mapping[str, Sequence[int | str]]
 """What limits can speak of, such as an op's strides, by the limit's name."""
@@ -102,6 +102,22 @@ class Rules:
     @property
     def units(self) -> tuple[Unit, ...]:
         return self.mla, self.ev, self.apu
+
+    def with_vector_unit(self) -> "Rules":
+        """The rules of an MLA that has a vector unit: it takes `vector`, and words wherever it takes bytes."""
+        if self.mla.operators is None:
+            return self
+        operators = [replace(rule, limits=tuple(map(_with_words, rule.limits))) for rule in self.mla.operators]
+        if all(rule.name != "vector" for rule in operators):
+            operators.append(OperatorRule("vector", line=self.mla.line))
+        return replace(self, mla=replace(self.mla, operators=tuple(operators)))
+
+
+def _with_words(limit: Limit) -> Limit:
+    types = limit.among or ()
+    if limit.fact != "type" or "int16" in types or not {"int8", "uint8"}.intersection(types):
+        return limit
+    return replace(limit, among=(*types, "int16"))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, cast
 from pydantic import AliasChoices, Field
 
 from .accelerator import Accelerator
-from .accelerator_schema import ArraySection, MemorySection, build_accelerator
+from .accelerator_schema import ArraySection, MemorySection, VectorUnitSection, build_accelerator
 from .cpu import INSTRUCTION_SETS
 from .cpu_costs_schema import CpuCostsSection
 from .document import Document
@@ -47,6 +47,8 @@ class _CommonKeys(Section):
     """The accelerator's clock. With it, reports give times and power."""
     commands: CommandsSection = CommandsSection()
     """What it costs to issue the accelerator's commands."""
+    vector_unit: VectorUnitSection | None = None
+    """Lanes beside the array, for softmax, normalisation, products of tensors and 16-bit activations."""
     dataflows: Any = None
     """ZigZag's; ignored, with a warning. afe's own is `operational_array.dataflow`."""
     type: str | None = None
@@ -93,14 +95,20 @@ def accelerator_of(file: TargetFile | OldTargetFile, document: Document) -> Acce
     """The accelerator that a file describes, if any."""
     accelerator = build_accelerator(file.name, file.operational_array, file.memories, document)
     if accelerator is None:
-        for key in ("clock_mhz", "commands"):
+        for key in ("clock_mhz", "commands", "vector_unit"):
             if key in file.model_fields_set:
                 raise document.error([key], "this describes an accelerator, and the file has none")
         return None
     ignored = [key for key in _OTHER_TOOLS_KEYS if getattr(file, key) is not None]
     if any("mem_type" in memory.model_fields_set for memory in (file.memories or {}).values()):
         ignored.append("mem_type")
-    return replace(accelerator, commands=file.commands.build(), clock_mhz=file.clock_mhz, ignored=tuple(ignored))
+    return replace(
+        accelerator,
+        commands=file.commands.build(),
+        clock_mhz=file.clock_mhz,
+        ignored=tuple(ignored),
+        vector_unit=file.vector_unit.build() if file.vector_unit else None,
+    )
 
 
 def _check_stream_file(document: Document, keys: dict[str, Any]) -> None:

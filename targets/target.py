@@ -32,6 +32,10 @@ class Target:
     description: str = field(default="", compare=False)
     rules: Rules = field(default_factory=Rules)
 
+    @property
+    def has_vector_unit(self) -> bool:
+        return self.accelerator is not None and self.accelerator.vector_unit is not None
+
     def to_text(self) -> str:
         """One line of ASCII JSON that needs no other file and means the same on every machine."""
         data: dict[str, Any] = {"name": self.name, "cpu": _cpu_as_data(self.cpu)}
@@ -103,6 +107,8 @@ def target_of(document: "Document") -> Target:
     cpu = _cpu(**file.cpu.model_dump())
     accelerator = accelerator_of(file, document)
     rules = build_rules(file.backends, document)
+    if accelerator and accelerator.vector_unit:
+        rules = rules.with_vector_unit()
     return Target(file.name, cpu, accelerator, file.description, rules)
 
 
