@@ -8,7 +8,7 @@ from onnx import ValueInfoProto, numpy_helper
 import afe
 from afe.errors import SizeError
 from afe.frontends.onnx.importer import import_onnx
-from afe.runtime.interpreter import interpret
+from afe.runtime.interpreter import Interpreter, interpret
 
 from .oracle import assert_close, onnxruntime_outputs
 
@@ -69,6 +69,16 @@ class OpenCase:
             for name, array in self.case.feeds().items()
         }
 
+    def takes(self, feeds):
+        """Whether both runtimes take these sizes. ONNX Runtime also pools with a window that overhangs the image."""
+        if expected(self.model(), feeds) is None:
+            return False
+        try:
+            Interpreter(import_onnx(self.model(), dims=self.dims)).bind(list(feeds.values()))
+        except SizeError:
+            return False
+        return True
+
     def trials(self, seed):
         """Lengths to run at: the greatest, then the least, the drawn ones, and two mixtures."""
         rng, choices = np.random.default_rng(seed), {n: [n, *others] for n, others in self.lengths.items()}
@@ -101,7 +111,7 @@ def check_open_case(case, target, seed):
     proto, options = opened.model(), {}
     if case.is_calibrated:
         samples = [opened.feeds(lengths) for lengths in opened.trials(seed)]
-        options = {"calibration": [feeds for feeds in samples if expected(proto, feeds)], "precision": "int8"}
+        options = {"calibration": [feeds for feeds in samples if opened.takes(feeds)], "precision": "int8"}
     model = afe.compile(proto, target=target, dims=opened.dims, **options)
     for lengths in opened.trials(seed):
         feeds, where = opened.feeds(lengths), f"with {opened.dims} at {lengths}"
