@@ -9,6 +9,7 @@ from ..errors import MappingError
 from ..targets.accelerator import LoopKind, Role
 from .loops import Grouping, Indexing
 from .space import Space
+from .vector import VectorWork
 from .view import Digits
 
 
@@ -86,6 +87,8 @@ class Layer:
     """Further names that a mapping file may use for it, the most particular first."""
     post_operations: int = 1
     """The multiplications and offsets that turn a finished sum into an output."""
+    vector: VectorWork | None = None
+    """What the vector unit does with each row along G, if the layer runs there and not on the array."""
 
     def __post_init__(self) -> None:
         for loop, size in self.loops:

@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
+import numpy as np
 from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Operation, SSAValue
 
+from ..algebra.vector import Instruction, Register, Source
 from ..dialects import mla
 from ..dialects.common.attributes import buffer_bytes
 from ..dialects.common.interfaces import free_values
 from ..dialects.common.numbers import IntAttr, IntsAttr
 from ..dialects.mla.tiles import POST, TILE
 from .c_printer import CPrinter, print_op
+from .c_values import CType
 
 _UNUSED_SETTINGS = ("cycles", "port_cycles")
 """Of `mla.configure` in text of afe 0.1.0."""
@@ -158,6 +161,38 @@ def _(op: mla.ConfigureOp, c: CPrinter) -> None:
 def _(op: mla.MacOp, c: CPrinter) -> None:
     loops = f"(afe_mla_range[]){_braced(c[value] for value in op.loops)}"
     c.line(f"afe_mla_mac(mla, &{c[op.layer]}, {loops}, {_pointers(c, op.output, op.image, op.weights, op.post)});")
+
+
+def _value(source: Source, c: CPrinter) -> str:
+    """An `afe_mla_value`."""
+    if isinstance(source, Register):
+        return f"{{.is_register = 1, .index = {source.number}}}"
+    return f"{{.number = {c.values.literal(np.float32(source), CType(np.dtype(np.float32)))}}}"
+
+
+def _instruction(instruction: Instruction, pass_number: int, c: CPrinter) -> str:
+    """An `afe_mla_instruction`."""
+    fields = [f".opcode = AFE_MLA_OP_{instruction.opcode.upper()}", f".pass = {pass_number}"]
+    fields.append(f".target = {instruction.target}")
+    if instruction.opcode == "load":
+        return _braced([*fields, f".input = {instruction.input}"])
+    return _braced([*fields, f".sources = {_braced(_value(source, c) for source in instruction.sources)}"])
+
+
+@print_op.register
+def _(op: mla.VectorOp, c: CPrinter) -> None:
+    c.line("{")
+    c.line("  static const afe_mla_instruction instructions[] = {")
+    for number, instructions in enumerate(op.routine.data):
+        for instruction in instructions:
+            c.line(f"    {_instruction(instruction, number, c)},")
+    c.line("  };")
+    fields = [".instructions = instructions", f".count = {len(op.instructions)}", f".inputs = {len(op.inputs)}"]
+    c.line(f"  static const afe_mla_routine routine = {_braced([*fields, *_fields(op)])};")
+    box = f"(afe_mla_range[]){_braced(c[value] for value in op.box)}"
+    inputs = f"(const afe_mla_tile *[]){{{_pointers(c, *op.inputs)}}}"
+    c.line(f"  afe_mla_vector(mla, &routine, {box}, &{c[op.output]}, {inputs});")
+    c.line("}")
 
 
 @print_op.register

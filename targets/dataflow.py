@@ -14,6 +14,11 @@ FINISH_CYCLES = 6
 ARRAY_CYCLES = 8
 TURN_CYCLES = 3
 ADD_IN_PLACE_CYCLES = 5
+VECTOR_CYCLES = 6
+SLOW_CYCLES = 4
+
+SLOW_OPCODES = ("div", "sqrt")
+"""The vector unit's instructions that take `SLOW_CYCLES`, and not one."""
 
 STEPS_AHEAD = 2
 """The steps whose inputs every multiplier has room for."""

@@ -87,7 +87,7 @@ def _layer(plan: StagePlan, step: LayerStep) -> LayerEstimate:
         macs=step.form.layer.macs if step.form.weights else 0,
         loops=step.op.mapping.format_bare() if step.op.mapping else "",
         top_bytes=sum(traffic.bits for traffic in cost.traffic if traffic.memory == hardware.top.name) // 8,
-        array_steps=cost.steps,
+        array_steps=0 if step.form.program else cost.steps,
         transfers=tuple(Transfer(*ends, total // 8) for ends, total in bits.items()),
         utilisation=cost.utilisation,
         bound_by=cost.bottleneck,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...dialects.common.module import target_of
-from ...dialects.mla.commands import ARRAY
+from ...dialects.mla.commands import ARRAY, VECTOR
 from ...errors import InputError
 from ...runtime.feeds import Feeds
 from ...runtime.interpreter import package_module
@@ -43,7 +43,7 @@ class RecordedRun:
     """The bytes of each memory on chip that DMA serves."""
     steps: list[TimedStep] = field(default_factory=list[TimedStep])
     units: dict[str, list[Span]] = field(default_factory=dict[str, list[Span]])
-    """When the array and each DMA channel are at work."""
+    """When the array, the vector unit and each DMA channel are at work."""
 
     @property
     def cycles(self) -> float:
@@ -72,8 +72,9 @@ def record_timeline(model: Model, feeds: Feeds) -> RecordedRun:
     by_queue = defaultdict[int, list[Span]](list)
     for step, queue, start, end in busy:
         by_queue[queue].append((starts[step] + start, starts[step] + end))
-    for queue in sorted(by_queue):
-        timeline.units["array" if queue == ARRAY else f"DMA {queue}"] = by_queue[queue]
+    computing = {ARRAY: "array", VECTOR: "vector unit"} if accelerator.vector_unit else {ARRAY: "array"}
+    timeline.units = {name: by_queue.pop(queue, []) for queue, name in computing.items()}
+    timeline.units |= {f"DMA {queue}": by_queue[queue] for queue in sorted(by_queue)}
     return timeline
 
 

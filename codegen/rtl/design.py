@@ -14,6 +14,7 @@ MOST_LATENCY = 4000
 MOST_SRAM_BYTES = 1 << 30
 MOST_BURST_BYTES = 1 << 30
 MOST_DEPTH = 1 << 16
+MOST_LANES = 256
 
 _ROLES: tuple[Role, ...] = ("I1", "I2", "O")
 _LATCHES = range(2, 17)
@@ -23,6 +24,7 @@ _PIPELINE_SUMS = 8
 _READ_CYCLES = 3
 """For which a read keeps its entry, beyond the memory's latency."""
 _TABLE_BYTES = 256 * 4
+_WORD_BYTES = 2
 
 
 class FeedDesign(NamedTuple):
@@ -76,8 +78,12 @@ class Design:
         links = {role: len(accelerator.chain(role)) - accelerator.first_spanning(role) - 1 for role in _ROLES}
         self.channels = links["I1"] + links["I2"] + 2 * links["O"] + 1  # and one for the extra operands
 
-        step_bytes = max(array.rows * array.columns * SUM_BITS // 8, _TABLE_BYTES)
-        self.lane_bits = max(array.rows, array.columns).bit_length()
+        self.lanes = accelerator.vector_unit.lanes if accelerator.vector_unit else 0
+        self.image_latch_bytes = _WORD_BYTES if self.lanes else self.feed("I1").bytes
+        """With a vector unit come 16-bit activations, whose maxima cannot be taken a byte at a time."""
+
+        step_bytes = max(max(array.rows * array.columns, self.lanes) * SUM_BITS // 8, _TABLE_BYTES)
+        self.lane_bits = max(array.rows, array.columns, self.lanes).bit_length()
         self.place_bits = (step_bytes + max(self.port_bytes)).bit_length()
         self.slot_bits = max(self.depth, _PIPELINE_SUMS).bit_length()
 
@@ -153,6 +159,8 @@ def _obstacles(accelerator: Accelerator) -> Iterator[str]:
     dataflow, top = accelerator.dataflow, accelerator.memories[-1]
     if accelerator.units > MOST_MULTIPLIERS:
         yield f"its array has {accelerator.units:,} multipliers, and the most is {MOST_MULTIPLIERS:,}"
+    if accelerator.vector_unit and accelerator.vector_unit.lanes > MOST_LANES:
+        yield f"its vector unit has {accelerator.vector_unit.lanes:,} lanes, and the most is {MOST_LANES}"
     if dataflow and (dataflow.preload_cycles or dataflow.instruction_pixels or dataflow.instruction_cycles > 1):
         yield (
             "its dataflow states the time of a preload or an instruction, which in the RTL follows from the ports. "

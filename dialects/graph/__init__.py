@@ -22,6 +22,7 @@ from .stage import CpuStageOp, StageOp, YieldOp, yielded
 from .strassen import StrassenInputOp, StrassenOutputOp
 from .suppress import SuppressOp
 from .tuples import GetOp, TupleOp
+from .vector import ProgramAttr, VectorOp
 from .winograd import WinogradInputOp, WinogradOutputOp
 
 __all__ = [
@@ -30,7 +31,8 @@ __all__ = [
     "GetOp", "Graph", "GraphBuilder", "HostOp", "IfOp", "IotaOp", "LookupOp", "LoopOp", "MatmulOp", "ObservedOp",
     "OrderedOp", "PadOp", "Pick", "Pointwise", "PoolOp", "Primitive", "QuantizeOp", "ReduceOp", "ReducingOp",
     "RequantizeOp", "ReshapeOp", "ScatterOp", "SetSizeOp", "SizesOp", "SliceOp", "SlidingWindow", "SoftmaxOp",
-    "StageOp", "SuppressOp", "TransposeOp", "TupleOp", "ViewOp", "YieldOp", "constant_value", "splat_value", "yielded",
+    "StageOp", "SuppressOp", "TransposeOp", "TupleOp", "VectorOp", "ViewOp", "YieldOp", "constant_value",
+    "splat_value", "yielded",
 ]  # fmt: skip
 
 Graph = Dialect(
@@ -43,12 +45,12 @@ Graph = Dialect(
         *(WinogradInputOp, WinogradOutputOp, StrassenInputOp, StrassenOutputOp),
         *(MatmulOp, ConvOp, ReduceOp, PoolOp),
         *(SoftmaxOp, QuantizeOp, DequantizeOp),
-        *(RequantizeOp, LookupOp, ObservedOp),
+        *(RequantizeOp, LookupOp, VectorOp, ObservedOp),
         *(ScatterOp, ArgsortOp, CumulateOp, SuppressOp),
         *(IfOp, LoopOp, HostOp),
         *(IotaOp, SizesOp, SetSizeOp),
         *(TupleOp, GetOp),
         *(CpuStageOp, YieldOp),
     ],
-    [BlobAttr, IntAttr, IntsAttr, NumberAttr, SizeAttr, SizeListAttr, SizesAttr, WordAttr],
+    [BlobAttr, IntAttr, IntsAttr, NumberAttr, ProgramAttr, SizeAttr, SizeListAttr, SizesAttr, WordAttr],
 )

@@ -21,6 +21,7 @@ from .movement import BroadcastOp, ConcatOp, GatherOp, PadOp, ReshapeOp, SliceOp
 from .primitive import Pointwise, Primitive
 from .reduction import ConvOp, MatmulOp, PoolOp, ReduceOp
 from .tuples import TupleOp
+from .vector import VectorOp
 
 
 def stacked_type(value: SSAValue | Attribute, factor: int) -> Attribute:
@@ -48,6 +49,8 @@ def batch_settings(op: Primitive, stacked: Sequence[bool], factor: int) -> dict[
             fits = True
         case Pointwise() | BroadcastOp():
             fits = is_broadcast
+        case VectorOp():
+            fits = is_broadcast and op.axis != IntAttr(0)
         case MatmulOp():
             fits = is_broadcast if rank > 2 else is_first_alone
         case ConvOp():

@@ -19,11 +19,12 @@ from .tiles import (
     TurnOp,
     WindowOp,
 )
+from .vector import RoutineAttr, VectorOp
 
 __all__ = [
     "ConfigureOp", "DmaOp", "FeedOp", "FillOp", "LayerOp", "LookupOp", "MacOp", "MemoryOp", "Mla", "MlaStageOp",
     "PairOp", "ProgramOp", "RangeOp", "RequantizeOp", "SignalOp", "StepOp", "SumsOp", "TileOp", "TurnOp",
-    "WaitOp", "WindowOp",
+    "VectorOp", "WaitOp", "WindowOp",
 ]  # fmt: skip
 
 Mla = Dialect(
@@ -31,7 +32,7 @@ Mla = Dialect(
     [
         *(MlaStageOp, LayerOp),
         *(RangeOp, WindowOp, MemoryOp, TileOp, PairOp, TurnOp, SumsOp, RequantizeOp, LookupOp),
-        *(ProgramOp, StepOp, FeedOp, ConfigureOp, MacOp, DmaOp, FillOp, SignalOp, WaitOp),
+        *(ProgramOp, StepOp, FeedOp, ConfigureOp, MacOp, VectorOp, DmaOp, FillOp, SignalOp, WaitOp),
     ],
-    [RangeType, TileType, PostType, StateType, BuffersAttr, MemoryNameAttr],
+    [RangeType, TileType, PostType, StateType, BuffersAttr, MemoryNameAttr, RoutineAttr],
 )

@@ -20,8 +20,8 @@ from .tiles import PostType, TileOp, TileType, tile_op
 
 MEMORIES, PORTS, QUEUES, EVENTS = 16, 64, 32, 64
 """The most that the header allows."""
-ARRAY = 0
-"""The queue of the array. The others are DMA channels."""
+ARRAY, VECTOR = 0, QUEUES - 1
+"""The queues of the array and of the vector unit. Those between are DMA channels."""
 _PORTS_OF_MEMORY = 4 * 4
 """A memory's entries in the table of ports: one for each role and direction."""
 

@@ -5,6 +5,7 @@ The hardware has eight loops, and sees each operand along five axes:
     O[B, OY, OX, G, K] = post(combine over FY, FX, C of I[B, y(OY, FY), x(OX, FX), G, C] * W[FY, FX, C, G, K])
 
 A matrix product has its rows along OX. A pool has no W, and an elementwise layer is a pool with a window of one.
+A layer of the vector unit has that pool's shape, with a program in place of `post`, and its rows along G.
 """
 
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from math import prod
 from xdsl.ir import Operation, SSAValue
 
 from ...algebra.layer import Layer, Operand, Window
+from ...algebra.vector import Routine, VectorWork, schedule
 from ...algebra.view import View
 from .. import graph
 from ..common.tensors import Shape, dtype_of, shape_of
@@ -93,6 +95,8 @@ class LayerForm:
     """What the image counts as in its padding."""
     post: tuple[tuple[PostOp, SSAValue], ...] = ()
     """The post-processing: each op, with the operand that is the layer's running value."""
+    program: graph.VectorOp | None = None
+    """What the vector unit runs, if the layer is not the array's."""
 
     def followed_by(self, op: PostOp) -> "LayerForm":
         """The layer with one more op of post-processing."""
@@ -112,6 +116,9 @@ class LayerForm:
     def extras(self) -> dict[str, TensorAccess]:
         """The tensors that post-processing reads, by name. A parameter that is all one number is not among them."""
         found: dict[tuple[str, SSAValue], TensorAccess] = {}
+        for value in self.program.inputs if self.program else ():
+            if value is not self.image.value:
+                found["E", value] = replace(self.image, value=value)
         for op, running in self.post:
             if isinstance(op, graph.LookupOp):
                 table = op.inputs[1]
@@ -129,13 +136,25 @@ class LayerForm:
         return {"O": self.output, **weights, "I": self.image, **self.extras}
 
     @cached_property
+    def loaded(self) -> list[str]:
+        """The operand that each of the program's inputs is."""
+        names = {access.value: name for name, access in self.accesses.items()}
+        return [names[value] for value in self.program.inputs] if self.program else []
+
+    @cached_property
+    def routine(self) -> Routine | None:
+        """The program as the lanes run it. None if there is none, or it is too long for them."""
+        return None if self.program is None else schedule(self.program.program.data, self.program.inputs_vary)
+
+    @cached_property
     def layer(self) -> Layer:
         """The core with its operands' real widths and its extra operands, all in the top memory."""
         operands = {x.name: replace(x, bits=self._bits(x.name)) for x in self.core.operands}
         requantizes = (op for op, _ in self.post if isinstance(op, graph.RequantizeOp))
         operations = sum(sum(divmod(len(op.inputs), _TERM_OPERANDS)) for op in requantizes)  # terms, and an offset
         extras = tuple(map(self._extra, self.extras))
-        return replace(self.core.with_operands(operands), extras=extras, post_operations=operations)
+        vector = VectorWork.of(self.routine, self.loaded) if self.routine else None
+        return replace(self.core.with_operands(operands), extras=extras, post_operations=operations, vector=vector)
 
     @cached_property
     def hardware_layer(self) -> Layer:
@@ -149,7 +168,10 @@ class LayerForm:
         if is_table(name):  # It moves whole, like one wide element.
             return Operand(name, "O", (), bits=prod(TABLE_SHAPE) * self._bits(name))
         varies = dict(zip(axes_of(name), self.extras[name].varies, strict=True))
-        loops = tuple(loop for loop in self.core.output.loops if varies[self.hardware_loops.get(loop, loop)])
+        all_loops = self.core.output.loops
+        if self.program and "G" not in all_loops:  # It reads whole rows, and leaves one value of each.
+            all_loops += ("G",)
+        loops = tuple(loop for loop in all_loops if varies[self.hardware_loops.get(loop, loop)])
         return Operand(name, "O", loops, bits=self._bits(name))
 
 

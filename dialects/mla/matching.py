@@ -8,9 +8,10 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from ...algebra.index import Index
-from ...algebra.layer import Layer
+from ...algebra.layer import Layer, Window
 from ...algebra.loops import Grouping, Indexing
 from ...algebra.space import Space, identity
+from ...algebra.vector import LONGEST_ROW
 from ...errors import MappingError
 from .. import graph
 from ..common.tensors import Shape, dtype_of, shape_of, size_of
@@ -123,10 +124,9 @@ def _combining(op: Operation, image: SSAValue) -> LayerForm | None:
 
 
 def _product(op: graph.ConvOp | graph.MatmulOp) -> LayerForm | None:
-    image, weights = op.inputs
-    if not is_byte(image) or not _is_integer(weights, 2) or dtype_of(weights) == np.uint16:
+    if not all(_is_integer(value, 2) and dtype_of(value) != np.uint16 for value in op.inputs):
         return None
-    if not size_of(image) or not size_of(op.result):
+    if not size_of(op.result):
         return None
     try:
         return _conv(op) if isinstance(op, graph.ConvOp) else _matmul(op)
@@ -152,6 +152,29 @@ def _elementwise(op: PostOp) -> LayerForm | None:
     return None
 
 
+def _vector(op: graph.VectorOp) -> LayerForm | None:
+    """The rows lie along G, and the other axes along B, OY and OX in their order. The largest variable is the image."""
+    space = op.space or (1,)
+    axis = max(op.row_axis, 0)
+    row, before, after = space[axis], (1, 1, *space[:axis]), prod(space[axis + 1 :])
+    if op.axis is not None and row > LONGEST_ROW:
+        return None
+
+    def access(value: SSAValue, seen: Shape, length: int) -> TensorAccess:
+        if axis == len(space) - 1:
+            return TensorAccess(value, seen, (prod(before[:-2]), *before[-2:], length, 1))
+        return TensorAccess(value, seen, (prod(before[:-1]), before[-1], length, after, 1), (0, 1, 3, 2, 4))
+
+    largest = max(op.inputs, key=lambda value: (not isinstance(value.owner, graph.ConstantOp), size_of(value)))
+    image, output = access(largest, op.space, row), access(op.result, op.shape, row if op.shape == op.space else 1)
+    sizes = dict(zip(axes_of("O"), (image.split[place] for place in image.order), strict=True))
+    core = Layer.pool(sizes, [Window("OX", "FX", sizes["OX"]), Window("OY", "FY", sizes["OY"])], name="layer")
+    if op.shape != op.space:
+        core = replace(core, output=replace(core.output, loops=tuple(x for x in core.output.loops if x != "G")))
+    form = LayerForm(replace(core, operator="Vector"), {}, "add", image, None, output, program=op)
+    return form if form.routine else None
+
+
 def _only_user(op: Operation, allowed: Collection[Operation]) -> Operation | None:
     """The one op that uses an op's result, if there is one and it is allowed."""
     users = {use.operation for use in op.results[0].uses}
@@ -163,6 +186,8 @@ def _start(op: graph.Primitive, allowed: Collection[Operation]) -> tuple[LayerFo
     """The shortest layer that begins with an op, and the ops that it covers."""
     if isinstance(op, graph.ConvOp | graph.MatmulOp):
         return _product(op), [op]
+    if isinstance(op, graph.VectorOp):
+        return _vector(op), [op]
     if isinstance(op, PostOp):
         form = _elementwise(op)
         return form and form.followed_by(op), [op]
@@ -179,6 +204,8 @@ def grow_layer(first: Operation, allowed: Collection[Operation]) -> tuple[LayerF
     form, ops = _start(first, allowed)
     if form is None:
         return None
+    if form.program is not None:
+        return form, ops
     while isinstance(op := _only_user(ops[-1], allowed), PostOp) and _can_follow(op, form.output.value):
         form = form.followed_by(op)
         ops.append(op)

@@ -32,7 +32,7 @@ class MlaStageOp(StageOp):
 
 @irdl_op_definition
 class LayerOp(IRDLOperation, Executable):
-    """One run of the array, and of the post-processing unit behind it. It reads the values around it.
+    """One run of the array, and of the post-processing unit behind it; or of the vector unit. It reads the values around it.
 
     Its `mapping` gives the loops, and `buffers` the room for each operand's tiles. The memories below `finished_in`
     hold the output as sums.
@@ -64,7 +64,7 @@ class LayerOp(IRDLOperation, Executable):
         require(
             form is not None and form.output.value in yielded(self.body),
             "a layer is one integer convolution of up to two axes, matrix product, pool or reduction, "
-            "followed by a chain of requantize and lookup; either part may be missing",
+            "followed by a chain of requantize and lookup; either part may be missing. Or it is one short graph.vector",
         )
         assert form is not None
         return form

@@ -42,7 +42,7 @@ def _changes(accelerator: Accelerator, sum_bits: int) -> _Changes:
     lowest, *above = accelerator.chain("O")
     if not above:
         warning = f"no memory lies below {lowest.name} to hold sums; assuming free accumulators"
-        return _Changes(replaced, (_free_accumulator(sum_bits),), (warning,))
+        return _Changes(replaced, (free_accumulator(sum_bits),), (warning,))
     if lowest.size >= sum_bits:
         return _Changes(replaced)
     replaced[lowest.name] = _scaled_to(replaced.get(lowest.name, lowest), sum_bits)
@@ -52,7 +52,7 @@ def _changes(accelerator: Accelerator, sum_bits: int) -> _Changes:
     )
 
 
-def _free_accumulator(bits: int) -> Memory:
+def free_accumulator(bits: int) -> Memory:
     """A register for one sum beside each multiplier, with a port for each direction and no energy."""
     ports = tuple(Port(f"{direction}_port", bits, bits, (("O", direction),)) for direction in ("tl", "fl", "th", "fh"))
     return Memory("accumulator", bits, read_energy=0, write_energy=0, roles=("O",), served_axes=(), ports=ports)

@@ -14,6 +14,7 @@ from .constraints import PermutationConstraint, Pin, constraints_from_pins
 from .cost.batch import temporal_mapping
 from .cost.evaluation import Cost, Setting, cost_model, itemise, price
 from .cost.model import CostModel
+from .cost.vector import LANES, lanes_for
 from .dataflow import why_not_run
 from .loma import LomaEngine, TemporalMappingType
 from .objective import OBJECTIVES, Objective, rank
@@ -96,6 +97,8 @@ class Mapper:
     def map(self, layer: Layer, request: Request | None = None) -> MappedLayer:
         """Raises `MappingError`, with the layer's name and the reason, if it has no mapping."""
         request = request or Request()
+        if layer.vector is not None and not (request.temporal and set(request.spatial) <= {LANES}):
+            request = Request()  # What is asked of the array does not bind the vector unit.
         inputs = tuple(replace(x, role=request.roles.get(x.name, x.role)) for x in layer.inputs)
         layer = replace(layer, inputs=inputs)
         key = layer, repr(request)
@@ -121,14 +124,19 @@ class Mapper:
             stated = {name: cuts | request.temporal.boundaries[name] for name, cuts in temporal.boundaries.items()}
             temporal = replace(temporal, boundaries=stated)
         else:
-            found = self._best_among(self._finalists(layer, request), request)
+            found = self._search(layer, request)
             priced, bound, temporal = found.priced, found.bound, found.mapping.fused()
         cost = itemise(priced)
-        if self.options.cost_model == "executable":
+        if self.options.cost_model == "executable" and layer.vector is None:
             self._note_free_wiring(layer, priced.tables.model.spatial, temporal, request)
         figure, _ = rank(objective, cost.energy, cost.cycles)
         gap = max(0.0, round(figure / bound - 1, _GAP_DIGITS)) if bound else 0.0
         return MappedLayer(layer, priced.tables.model.spatial, temporal, cost, gap)
+
+    def _search(self, layer: Layer, request: Request) -> Found:
+        if layer.vector is not None:
+            return self._search_under(layer, lanes_for(layer, self.accelerator)).full()
+        return self._best_among(self._finalists(layer, request), request)
 
     def _note_free_wiring(
         self, layer: Layer, spatial: SpatialMapping, temporal: TemporalMapping, request: Request

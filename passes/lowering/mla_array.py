@@ -1,16 +1,19 @@
 """A mapped MLA layer as the IR states it, and the ops that set the array up for it."""
 
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from xdsl.ir import SSAValue
 
 from ...algebra.layer import Operand
 from ...algebra.nest import extent, unrolls
+from ...algebra.vector import even_part
 from ...dialects import mla
 from ...dialects.common.numbers import IntAttr, IntsAttr, WordAttr
 from ...dialects.mla.buffers import LayerBuffer
-from ...dialects.mla.form import LOOPS
+from ...dialects.mla.form import LOOPS, axes_of
 from ...dialects.mla.tiles import STATE
+from ...dialects.mla.vector import RoutineAttr
 from ...errors import MappingError
 from ...mapping.accelerator.dataflow import wired_for
 from ...mapping.accelerator.stored import from_schedule
@@ -79,6 +82,18 @@ def configure_array(commands: CommandBuilder, stated: StatedLayer) -> SSAValue:
         in_columns=IntAttr(1) if array_of(accelerator) else None,
     )
     return commands.add(op)
+
+
+def vector_command(
+    commands: CommandBuilder, stated: StatedLayer, box: Sequence[SSAValue], tiles: Mapping[str, SSAValue]
+) -> mla.VectorOp:
+    """The run of the vector unit over a box of a layer, whose operands are in these tiles."""
+    form, unit = stated.form, commands.plan.hardware.accelerator.vector_unit
+    if unit is None or form.routine is None:
+        raise MappingError(f"{stated.name} needs a vector unit: add `vector_unit: {{lanes: 32}}` to the target file")
+    unrolls = IntsAttr.of(even_part(stated.span(loop, 0), unit.lanes) for loop in axes_of("O"))
+    operands = [*box, tiles["O"], *(tiles[name] for name in form.loaded)]
+    return mla.VectorOp(operands, routine=RoutineAttr(form.routine), unrolls=unrolls)
 
 
 def _units_in_use(stated: StatedLayer, axis: str) -> int:

@@ -19,12 +19,12 @@ from ...algebra.view import View
 from ...dialects import graph, loop, mla
 from ...dialects.common.numbers import IntAttr
 from ...dialects.common.tensors import dtype_of
-from ...dialects.mla.commands import ARRAY
+from ...dialects.mla.commands import ARRAY, VECTOR
 from ...dialects.mla.form import LOOPS, REDUCED, TABLE_SHAPE, axes_of, is_immediate, is_table
 from ...dialects.mla.tiles import POST, RANGE, STATE
 from ...targets.accelerator import Memory
 from ..mla.dataflow import LayerStep
-from .mla_array import StatedLayer, configure_array
+from .mla_array import StatedLayer, configure_array, vector_command
 from .mla_commands import CommandBuilder
 
 _SUM = np.dtype(np.int32)
@@ -56,6 +56,8 @@ class LayerNest:
         self.commands, self.build, plan = commands, commands.build, commands.plan
         self.stated, self.form = StatedLayer(step), step.form
         self.layer, self.loops = self.stated.layer, self.stated.loops
+        self.unit = ARRAY if step.form.program is None else VECTOR
+        """The queue that does the layer's arithmetic."""
         self._queues, self._events = count(ARRAY + 1), count()
         self._free = {memory.name: plan.floor(memory, step.number) for memory in plan.hardware.accelerator.memories}
         """The lowest address in each memory that nothing has taken yet."""
@@ -70,7 +72,7 @@ class LayerNest:
 
     def lower(self) -> None:
         self._fetch_extras_from_above()
-        configuration = configure_array(self.commands, self.stated)
+        configuration = configure_array(self.commands, self.stated) if self.unit == ARRAY else None
         levels = [level for own in self.levels.values() for level in own]
         # Once every operand is as low as DMA takes it, the loops that are left are the array's.
         array_cut = min((level.cut for level in levels), default=len(self.loops))
@@ -81,15 +83,23 @@ class LayerNest:
                 for level in (level for level in levels if level.cut == cut):
                     is_output = level.operand is self.layer.output
                     nest.enter_context(self._output_tile(level) if is_output else self._input_tile(level))
-            operands = [configuration, *(self._range(name, array_cut) for name in LOOPS)]
-            operands += [self.tiles[name] for name in ("O", "I", "W") if name in self.tiles]
-            if not self._holds_sums(self.chains["O"][0]):
-                operands.append(self._post())
-            self.build.insert(mla.MacOp(operands))
+            self._compute(configuration, array_cut)
+
+    def _compute(self, configuration: SSAValue | None, cut: int) -> None:
+        """Run the loops under a cut on the array or, if that has no configuration, on the vector unit."""
+        if configuration is None:
+            box = [self._range(name, cut) for name in axes_of("O")]
+            self.build.insert(vector_command(self.commands, self.stated, box, self.tiles))
+            return
+        operands = [configuration, *(self._range(name, cut) for name in LOOPS)]
+        operands += [self.tiles[name] for name in ("O", "I", "W") if name in self.tiles]
+        if not self._holds_sums(self.chains["O"][0]):
+            operands.append(self._post())
+        self.build.insert(mla.MacOp(operands))
 
     def _levels(self, operand: Operand) -> list[TileLevel]:
         levels: list[TileLevel] = []
-        users = (ARRAY,)
+        users = (self.unit,)
         for memory in self.chains[operand.name][:-1]:
             event, pair = next(self._events), None
             if self.stated.buffer(operand.name, memory).count == 2:
@@ -201,7 +211,7 @@ class LayerNest:
         for level in self.levels["O"]:
             self.commands.wait(level.down, event)
             self.commands.wait(level.up, event)
-        self.commands.wait(ARRAY, event)
+        self.commands.wait(self.unit, event)
 
     def _turn(self, level: TileLevel) -> Index:
         """The number of the buffer for a level's next tile."""

@@ -40,6 +40,8 @@ class Feasibility:
         top, accelerator = self._hardware.top, self._hardware.described
         if (bits := operand_bits(layer)) > top.size:
             return f"its operands need {bits // 8:,} bytes in {accelerator.cite(top)}, of {top.size // 8:,}"
+        if layer.vector is not None:
+            return self._search(layer)
         try:
             evaluate(layer, accelerator, {}, least_mapping(layer, self._hardware))
         except MappingError:

@@ -56,7 +56,7 @@ class Hardware:
             return f"to run a model, {name} may have {MEMORIES} memories and {PORTS} ports"
         links = {operand: len(self.spanning(operand)) - 1 for operand in _ROLES}
         queues = 2 + links["I"] + links["W"] + 2 * links["O"]  # with the array's, and one for the extra operands
-        if queues > QUEUES or 2 * sum(links.values()) + 1 > EVENTS:
+        if queues + bool(self.accelerator.vector_unit) > QUEUES or 2 * sum(links.values()) + 1 > EVENTS:
             return f"the operands of {name} pass through more memories than {QUEUES} queues can serve"
         return None
 

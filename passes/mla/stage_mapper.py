@@ -84,7 +84,7 @@ class StageMapper:
         try:
             return self._mapper.map(layer, request)
         except MappingError:
-            if request != Request() or layer != self.layer(step):
+            if request != Request() or layer.vector or layer != self.layer(step):
                 raise
         # Placement has seen this one fit, and the search is a heuristic that could miss it.
         return self._mapper.map(layer, Request(temporal=least_mapping(layer, self.hardware)))

@@ -26,6 +26,7 @@ from ...dialects.graph import (
     SliceOp,
     StageOp,
     TransposeOp,
+    VectorOp,
     ViewOp,
     YieldOp,
 )
@@ -125,6 +126,8 @@ def operations(op: Operation) -> int:
             return room_of(op.result) * prod(op.sizes.data)
         case ReduceOp():
             return room_of(op.input)
+        case VectorOp():
+            return prod(op.space) * len(op.program.data)
         case Primitive() if not isinstance(op, ViewOp):
             return room_of(op.result)
         case _:

@@ -12,7 +12,11 @@
 #define AFE_MLA_MEMORIES 16
 #define AFE_MLA_PORTS 64
 #define AFE_MLA_QUEUES 32 /* queue 0 is the array, and the others are DMA channels */
+#define AFE_MLA_VECTOR_QUEUE (AFE_MLA_QUEUES - 1) /* except for this one, if there is a vector unit */
 #define AFE_MLA_EVENTS 64
+#define AFE_MLA_INPUTS 8 /* the most that a routine of the vector unit has */
+#define AFE_MLA_REGISTERS 16
+#define AFE_MLA_INSTRUCTIONS 64
 
 typedef struct afe_mla afe_mla;
 
@@ -104,6 +108,43 @@ typedef struct {
   int in_columns; /* whether the mapping is one for an array of columns */
 } afe_mla_layer;
 
+/* The instructions of the vector unit. Each lane's registers hold float32, and each step is rounded to nearest, with
+ * ties to even. With the sources a, b and c, and clamp(x, low, high) = min(max(x, low), high): */
+typedef enum {
+  AFE_MLA_OP_LOAD,    /* the element of `input`, as a float */
+  AFE_MLA_OP_STORE,   /* clamp(a, b, c) goes to the output, rounded if that holds integers */
+  AFE_MLA_OP_MAD,     /* a * b + c, rounded twice */
+  AFE_MLA_OP_MAX,     /* a > b ? a : b */
+  AFE_MLA_OP_MIN,     /* a < b ? a : b */
+  AFE_MLA_OP_PICK,    /* a < 0 ? b : c */
+  AFE_MLA_OP_DIV,     /* a / b */
+  AFE_MLA_OP_SQRT,    /* of a */
+  AFE_MLA_OP_EXP2,    /* with 65536 n + f = round(65536 clamp(a, -127, 127)), the float with the exponent n and the
+                       * mantissa ((((2564 f >> 16) + 7416) f >> 16) + 22788) f >> 8 */
+  AFE_MLA_OP_ROW_SUM, /* the exact sum, over the row, of round(clamp(a * b, -2^30, 2^30)) */
+  AFE_MLA_OP_ROW_MAX  /* 0 + the greatest of -FLT_MAX and those of the row's a that are numbers */
+} afe_mla_opcode;
+
+/* A register, or a number. */
+typedef struct {
+  int is_register, index;
+  float number;
+} afe_mla_value;
+
+/* Neighbours with the same `pass` run together: once for a row if that is even, and else for each vector of the row.
+ * A reduction ends its pass, and a store the routine. */
+typedef struct {
+  afe_mla_opcode opcode;
+  int pass, target, input;
+  afe_mla_value sources[3];
+} afe_mla_instruction;
+
+typedef struct {
+  const afe_mla_instruction *instructions;
+  int count, inputs;
+  int64_t unrolls[AFE_MLA_RANK]; /* what one vector covers */
+} afe_mla_routine;
+
 /* Returns NULL if the hardware is not available. */
 afe_mla *afe_mla_open(const afe_mla_chip *chip);
 
@@ -124,6 +165,11 @@ void afe_mla_fill(afe_mla *mla, int queue, const afe_mla_tile *target, int32_t v
 void afe_mla_mac(afe_mla *mla, const afe_mla_layer *layer, const afe_mla_range loops[AFE_MLA_LOOPS],
                  const afe_mla_tile *output, const afe_mla_tile *image, const afe_mla_tile *weights,
                  const afe_mla_post *post);
+
+/* Run the vector unit over a box of B, OY, OX, G and K, on its own queue. Rows lie along G, and K has one index.
+ * An axis of an extra input with one element and stride 0 is repeated. A store in an even pass writes one element. */
+void afe_mla_vector(afe_mla *mla, const afe_mla_routine *routine, const afe_mla_range box[AFE_MLA_RANK],
+                    const afe_mla_tile *output, const afe_mla_tile *const *inputs);
 
 /* The event now stands for everything issued to this queue so far. */
 void afe_mla_signal(afe_mla *mla, int queue, int64_t event);

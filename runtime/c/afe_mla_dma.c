@@ -59,7 +59,9 @@ static void time_transfer(afe_mla *mla, int queue, const afe_mla_tile *target, c
     if (afe_sim_latency(mla, tile->memory) > latency) latency = afe_sim_latency(mla, tile->memory);
   }
   if (post && rises && mla->chip.columns) work = finish_vectors(mla, target, source, post);
-  work.priority = mla->queues[ARRAY_QUEUE].done[ARRAY_QUEUE] ? volume(box) * size_of(target->type) : 0;
+  int has_computed = mla->queues[ARRAY_QUEUE].done[ARRAY_QUEUE] ||
+                     mla->queues[AFE_MLA_VECTOR_QUEUE].done[AFE_MLA_VECTOR_QUEUE];
+  work.priority = has_computed ? volume(box) * size_of(target->type) : 0;
   afe_sim_work(mla, queue, work);
   pause_queue(mla, queue, (post ? FINISH_CYCLES : COPY_CYCLES) + latency);
 }

@@ -30,6 +30,8 @@
 #define STEPS_AHEAD 2         /* whose inputs the feeds can fetch while the array waits */
 #define ADD_IN_PLACE_CYCLES 5 /* from reading a sum in a memory to reading it again */
 #define MOST_TILES 8          /* in the ring that the accumulators hold */
+#define VECTOR_CYCLES 6       /* of a run of the vector unit, beyond its instructions, a latency and the last store */
+#define SLOW_CYCLES 4         /* of a division or a square root there */
 
 typedef struct {
   void *data;
@@ -118,6 +120,9 @@ static inline int64_t divide_up(int64_t a, int64_t b) {
   if (a == 0 || b == 1) return a;
   return a <= b ? 1 : (a + b - 1) / b;
 }
+
+static inline float as_float(int32_t bits) { return (union { int32_t bits; float number; }){bits}.number; }
+static inline int32_t as_bits(float number) { return (union { float number; int32_t bits; }){number}.bits; }
 
 static inline int64_t last_of(afe_mla_range range) { return range.first + (range.count - 1) * range.step; }
 

@@ -4,9 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-static float as_float(int32_t bits) { return (union { int32_t bits; float number; }){bits}.number; }
-static int32_t as_bits(float number) { return (union { float number; int32_t bits; }){number}.bits; }
-
 static void look_up(afe_mla *mla, int queue, const afe_mla_tile *table, int32_t *values, int64_t count) {
   afe_mla_range all[RANK] = {{0, 1, 1}, {0, 1, 1}, {0, 1, 1}, {0, 1, 1}, {0, TABLE_ENTRIES, 1}};
   Rows rows = afe_sim_bare_rows(mla, queue, table, all, 0);

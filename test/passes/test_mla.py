@@ -15,8 +15,10 @@ from afe.dialects.text import large_blobs, parse_module, print_module
 from afe.errors import PackageError
 from afe.passes.pipeline import LOWER, configured
 from afe.runtime.interpreter import interpret
+from afe.targets.accelerator import VectorUnit
 from support.accelerators import memory, toy
 from support.mla import StageBuilder, map_at_random, random_layer, random_move, target_with
+from support.vector import edge_cases, random_program
 
 ROOMY = toy(1 << 20, 1 << 21)
 ACC, L1, L2, DRAM = ROOMY.memories
@@ -80,6 +82,32 @@ def test_any_movement_between_layers_gives_the_same_bits(seed):
     check(build, build.module(results, target_with(ROOMY)), target_with(ROOMY), tessellate={"*": layout})
 
 
+def vector_stage(seed, accelerator, programs):
+    rng, build = random.Random(seed), StageBuilder(seed)
+    results = [random_program(rng, build) for _ in range(programs)] + [random_layer(rng, build, words=True)]
+    module = build.module(results, target_with(accelerator))
+    map_at_random(rng, module, accelerator)
+    return build, module
+
+
+@pytest.mark.parametrize(
+    "hierarchy", [name if name == "split" else pytest.param(name, marks=pytest.mark.slow) for name in HIERARCHIES]
+)
+def test_any_vector_program_under_any_legal_mapping_gives_the_same_bits(hierarchy):
+    accelerator = replace(HIERARCHIES[hierarchy], vector_unit=VectorUnit(len(hierarchy)))
+    check(*vector_stage(len(hierarchy), accelerator, 10), target_with(accelerator))
+
+
+def test_the_vector_unit_rounds_as_the_interpreter_does():
+    build, target = StageBuilder(0), target_with(replace(ROOMY, vector_unit=VectorUnit(4)))
+    check(build, build.module(edge_cases(build), target), target)
+
+
+def test_vector_commands_mean_the_same_on_the_interpreter_after_a_round_trip():
+    build, module = vector_stage(1, replace(ROOMY, vector_unit=VectorUnit(4)), 8)
+    assert_same_after_a_round_trip(build, module)
+
+
 def test_a_program_that_does_not_wait_is_refused():
     build = StageBuilder(0)
     module = build.module([build.layer(build.argument((1, 5, 4, 3)), 6)], target_with(ROOMY))
@@ -95,6 +123,10 @@ def test_a_program_that_does_not_wait_is_refused():
 )
 def test_commands_mean_the_same_on_the_interpreter_after_a_round_trip(hierarchy):
     build, module = random_stage(len(hierarchy), HIERARCHIES[hierarchy], 2)
+    assert_same_after_a_round_trip(build, module)
+
+
+def assert_same_after_a_round_trip(build, module):
     expected = interpret(module, build.inputs)
     run_passes(module, configured(LOWER, {}))
     text = print_module(module)

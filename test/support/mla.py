@@ -17,6 +17,7 @@ from afe.dialects.mla import MlaStageOp
 from afe.errors import MappingError
 from afe.mapping import TemporalMapping, evaluate
 from afe.mapping.accelerator.cost.evaluation import cost_model
+from afe.mapping.accelerator.cost.vector import lanes_for
 from afe.mapping.accelerator.stored import stored
 from afe.passes.mla.form_layers import FormLayersPass
 from afe.passes.mla.hardware import Hardware
@@ -28,7 +29,9 @@ BYTES = (np.int8, np.uint8)
 
 
 def target_with(accelerator):
-    return replace(load_target("host"), name=accelerator.name, accelerator=accelerator)
+    host = load_target("host")
+    rules = host.rules.with_vector_unit() if accelerator.vector_unit else host.rules
+    return replace(host, name=accelerator.name, accelerator=accelerator, rules=rules)
 
 
 class StageBuilder(graph.GraphBuilder):
@@ -85,12 +88,14 @@ def _window(rng, rank):
     return lengths, sizes, [rng.randint(1, 3) for _ in range(rank)], dilations, before, after
 
 
-def random_layer(rng, build):
-    """The result of any kind of layer, with any post-processing."""
+def random_layer(rng, build, words=False):
+    """The result of any kind of layer, with any post-processing. With `words`, its image may have 16 bits."""
     kind, byte = rng.choice(["conv", "conv", "conv", "matmul", "pool", "sum", "reduce", "map"]), rng.choice(BYTES)
     lengths, sizes, strides, dilations, before, after = _window(rng, rng.randint(1, 2))
     batch, groups, channels, filters = (rng.randint(1, most) for most in (2, 3, 6, 19))
     spread = 200
+    if words and kind != "map" and rng.random() < 0.6:
+        byte = np.int16
     if kind == "conv":
         channels, filters = (1, 1) if rng.random() < 0.2 else (channels, filters)
         x = build.argument((batch, *lengths, groups * channels), byte)
@@ -186,7 +191,8 @@ def map_at_random(rng, module, accelerator, draw_spatial=_any_spatial):
     for step in plan.layers:
         op, layer = step.op, plan.in_place(step.form.hardware_layer, step)
         for _ in range(300):
-            spatial, temporal = _random_mapping(rng, layer, accelerator, draw_spatial(rng, layer, accelerator))
+            spatial = lanes_for(layer, accelerator) if layer.vector else draw_spatial(rng, layer, accelerator)
+            spatial, temporal = _random_mapping(rng, layer, accelerator, spatial)
             try:
                 evaluate(layer, accelerator, spatial, temporal)
             except MappingError:

@@ -14,11 +14,12 @@ from afe.codegen.rtl.sources import rtl_sources, write_sources
 from afe.dialects import graph
 from afe.dialects.common.tensors import size_of
 from afe.runtime.interpreter import interpret
-from afe.targets.accelerator import Accelerator, Commands
+from afe.targets.accelerator import Accelerator, Commands, VectorUnit
 from afe.targets.dataflow import array_of
 
 from .accelerators import memory
 from .mla import StageBuilder, map_at_random, random_layer, random_move, target_with
+from .vector import edge_cases, random_program
 
 _ALL = ("I1", "I2", "O")
 _DRAM = memory("dram", 1 << 30, _ALL, width=32, shared_port=True)
@@ -36,6 +37,7 @@ TARGETS = {
         memory("l1", 1 << 20, _ALL, width=128),
         memory("l2", 1 << 21, _ALL, width=64, shared_port=True),
         _DRAM,
+        vector_unit=VectorUnit(8),
     ),
     "uneven": _accelerator(
         "uneven",
@@ -47,6 +49,7 @@ TARGETS = {
         replace(memory("dram", 1 << 30, _ALL, width=24), latency=5, burst_size=64, read_burst_cycles=2),
         operand_bits=(16, 16),
         commands=Commands(1, 1, 1, 3),
+        vector_unit=VectorUnit(5),
     ),
     "output stationary": _accelerator(
         "output_stationary",
@@ -61,6 +64,7 @@ TARGETS = {
         memory("sums", 1 << 20, ["O"], width=128),
         memory("scratchpad", 1 << 20, ["I1", "I2"], width=32),
         _DRAM,
+        vector_unit=VectorUnit(1),
     ),
 }
 
@@ -99,7 +103,9 @@ def _assert_same_bits(build, module, accelerator, **options):
 def check_random_layers(accelerator, seed, layers=10):
     """Layers of every kind under random mappings, and three that hand their results on."""
     rng, build = random.Random(seed), StageBuilder(seed)
-    results = [random_layer(rng, build) for _ in range(layers)]
+    has_lanes = accelerator.vector_unit is not None
+    results = [random_layer(rng, build, words=has_lanes) for _ in range(layers)]
+    results += [random_program(rng, build) for _ in range(layers // 2 if has_lanes else 0)]
     first = build.layer(build.argument((1, 5, 4, 3)), 6)
     results.append(build.layer(build.layer(first, 5, 1), 6, residual=first))
     module = build.module(results, target_with(accelerator))
@@ -142,6 +148,8 @@ def check_rounding(accelerator):
         [x, bias, floats(scale * 2**18), x, bias, floats(opposite)],
     ]
     results = [build.add(graph.RequantizeOp(chain, np.int16, 7, -32000, 32000)) for chain in chains]
+    if accelerator.vector_unit:
+        results += edge_cases(build)
     with np.errstate(all="ignore"):
         return _assert_same_bits(build, build.module(results, target_with(accelerator)), accelerator)
 

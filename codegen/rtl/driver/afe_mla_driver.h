@@ -10,7 +10,7 @@
 
 enum { OUTPUT_LOOPS = AFE_MLA_RANK, LOOPS = AFE_MLA_LOOPS, LOOP_PART = LOOPS, ALL_LOOPS };
 enum { LOADS = 13, OPS = 10, ITEMS = LOADS + OPS, LEVELS = 20 };
-enum { QUEUE_ARRAY, QUEUE_POST, FIRST_CHANNEL };
+enum { QUEUE_ARRAY, QUEUE_POST, FIRST_CHANNEL, QUEUE_VECTOR = FIRST_CHANNEL + CHANNELS };
 enum { NUMBER, RUNNING, LOADED };
 
 typedef struct {
@@ -62,6 +62,21 @@ typedef struct {
   Drain drain;
 } Mac;
 
+typedef struct {
+  int64_t is_register, number;
+} Value;
+
+typedef struct {
+  int64_t opcode, target, load, is_float, repeats, ends_pass;
+  Value sources[3];
+} Instruction;
+
+typedef struct {
+  int64_t unrolls[LOOPS], stops[OUTPUT_LOOPS];
+  Stream target, loads[AFE_MLA_INPUTS];
+  Instruction instructions[AFE_MLA_INSTRUCTIONS];
+} Vector;
+
 /* How many commands of each of the hardware's queues must have ended. */
 typedef struct {
   uint32_t ended[QUEUES];
@@ -78,7 +93,7 @@ struct afe_mla {
   afe_mla_chip chip;
   Milestone issued, queues[AFE_MLA_QUEUES], events[AFE_MLA_EVENTS];
   int step, has_failed;
-  int has_run_array; /* in this step */
+  int has_computed; /* in this step, on the array or the vector unit */
 };
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -87,6 +102,13 @@ static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; 
 static inline int64_t size_of(afe_mla_type type) {
   if (type == AFE_MLA_INT8 || type == AFE_MLA_UINT8) return 1;
   return type == AFE_MLA_INT16 || type == AFE_MLA_UINT16 ? 2 : 4;
+}
+
+static inline uint32_t bits_of(double number) { return (union { float number; uint32_t bits; }){(float)number}.bits; }
+
+static inline int has_blocks(const afe_mla_tile *tile) {
+  EACH(axis, AFE_MLA_RANK) if (tile && tile->blocks[axis] && tile->box[axis].count > tile->blocks[axis]) return 1;
+  return 0;
 }
 
 /* afe_mla_queues.c */
@@ -102,6 +124,7 @@ void afe_driver_issue(afe_mla *mla, Route route, const uint32_t *body, int words
 void afe_driver_issue_copy(afe_mla *mla, int queue, int64_t bytes, const Copy *copy);
 void afe_driver_issue_post(afe_mla *mla, int queue, int64_t bytes, const Drain *drain);
 void afe_driver_issue_mac(afe_mla *mla, afe_mla_work work, const Mac *mac);
+void afe_driver_issue_vector(afe_mla *mla, const Vector *vector);
 
 /* afe_mla_operands.c */
 
@@ -115,6 +138,10 @@ int64_t afe_driver_address(const afe_mla_tile *tile, const int64_t indices[AFE_M
  * from that with the least stride. */
 void afe_driver_lay_out(Stream *stream, afe_mla_type type, const int order[LOOPS], const int64_t *unrolls,
                         const int64_t *first);
+
+/* A tile along the output's axes. Its element at `corner` has the indices `first`. */
+Stream afe_driver_stream(afe_mla *mla, const afe_mla_tile *tile, afe_mla_direction way, const int64_t *unrolls,
+                         const int64_t *first, const int64_t *corner);
 
 /* Give a drain that has its unrolls and spans its target and its items. Its indices `first` are the tiles' `corner`. */
 void afe_driver_program(afe_mla *mla, Drain *drain, const int64_t *first, const int64_t *corner,

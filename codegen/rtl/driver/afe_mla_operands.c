@@ -42,6 +42,14 @@ void afe_driver_lay_out(Stream *stream, afe_mla_type type, const int order[LOOPS
   }
 }
 
+Stream afe_driver_stream(afe_mla *mla, const afe_mla_tile *tile, afe_mla_direction way, const int64_t *unrolls,
+                         const int64_t *first, const int64_t *corner) {
+  Stream stream = {.port = afe_driver_port(mla, tile, way), .base = afe_driver_address(tile, corner)};
+  EACH(axis, AFE_MLA_RANK) stream.strides[axis] = tile->strides[axis];
+  afe_driver_lay_out(&stream, tile->type, output_order, unrolls, first);
+  return stream;
+}
+
 /* A drain that is being given its items. */
 typedef struct {
   afe_mla *mla;
@@ -51,12 +59,8 @@ typedef struct {
   int loads, ops, items;
 } Program;
 
-/* A tile along the output's axes. */
 static Stream stream_of(const Program *program, const afe_mla_tile *tile, afe_mla_direction way) {
-  Stream stream = {.port = afe_driver_port(program->mla, tile, way), .base = afe_driver_address(tile, program->corner)};
-  EACH(axis, AFE_MLA_RANK) stream.strides[axis] = tile->strides[axis];
-  afe_driver_lay_out(&stream, tile->type, output_order, program->drain->unrolls, program->first);
-  return stream;
+  return afe_driver_stream(program->mla, tile, way, program->drain->unrolls, program->first, program->corner);
 }
 
 static int is_full(Program *program, int count, int room) {
@@ -84,8 +88,6 @@ static int load_of(Program *program, const afe_mla_tile *tile) {
   program->loaded[load] = tile;
   return load;
 }
-
-static uint32_t bits_of(double number) { return (union { float number; uint32_t bits; }){(float)number}.bits; }
 
 static Source source_of(Program *program, afe_mla_source source, int is_float) {
   if (source.is_running) return (Source){RUNNING, 0};

@@ -103,7 +103,6 @@ static void issue(Fields *fields, Route route) {
 }
 
 void afe_driver_issue_copy(afe_mla *mla, int queue, int64_t bytes, const Copy *copy) {
-  enum { CHANNELS = QUEUES - FIRST_CHANNEL };
   Fields fields = {.mla = mla};
   put(&fields, copy->is_fill, 1);
   put(&fields, copy->value, WORD_BITS);
@@ -139,4 +138,27 @@ void afe_driver_issue_mac(afe_mla *mla, afe_mla_work work, const Mac *mac) {
   put(&fields, mac->tiles, SLOT_BITS);
   put_drain(&fields, &mac->drain);
   issue(&fields, (Route){0, QUEUE_ARRAY, work, 0});
+}
+
+static void put_instruction(Fields *fields, const Instruction *instruction) {
+  put(fields, instruction->opcode, 4);
+  put(fields, instruction->target, 4);
+  put(fields, instruction->load, 3);
+  put(fields, instruction->is_float, 1);
+  put(fields, instruction->repeats, 1);
+  put(fields, instruction->ends_pass, 1);
+  EACH(source, 3) {
+    put(fields, instruction->sources[source].is_register, 1);
+    put(fields, instruction->sources[source].number, WORD_BITS);
+  }
+}
+
+void afe_driver_issue_vector(afe_mla *mla, const Vector *vector) {
+  Fields fields = {.mla = mla};
+  put_all(&fields, vector->unrolls, LOOPS, LANE_BITS);
+  put_all(&fields, vector->stops, OUTPUT_LOOPS, INDEX_BITS);
+  put_stream(&fields, &vector->target);
+  for (int load = AFE_MLA_INPUTS; load--;) put_stream(&fields, &vector->loads[load]);
+  for (int step = AFE_MLA_INSTRUCTIONS; step--;) put_instruction(&fields, &vector->instructions[step]);
+  issue(&fields, (Route){AFE_MLA_VECTOR_QUEUE, QUEUE_VECTOR, AFE_MLA_MATMUL, 0});
 }

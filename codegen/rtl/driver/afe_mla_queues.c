@@ -44,9 +44,9 @@ void afe_driver_issue(afe_mla *mla, Route route, const uint32_t *body, int words
   if (mla->has_failed) return;
   uint32_t header[QUEUES + 1];
   EACH(unit, QUEUES) header[unit] = mla->queues[route.queue].ended[unit];
-  /* What the array needs for its first run goes before all else. */
-  header[QUEUES] = mla->has_run_array ? (uint32_t)route.rank : 0;
-  mla->has_run_array |= route.unit == QUEUE_ARRAY;
+  /* What the step's first run needs goes before all else. */
+  header[QUEUES] = mla->has_computed ? (uint32_t)route.rank : 0;
+  mla->has_computed |= route.unit == QUEUE_ARRAY || route.unit == QUEUE_VECTOR;
   mla->queues[route.queue].ended[route.unit] = ++mla->issued.ended[route.unit];
   afe_platform_push(route.unit, route.work, header, body, words);
 }
@@ -64,6 +64,6 @@ void afe_mla_wait(afe_mla *mla, int queue, int64_t event) {
 void afe_mla_finish(afe_mla *mla) {
   if (!mla || mla->has_failed) return;
   mla->has_failed = afe_platform_finish();
-  mla->has_run_array = 0;
+  mla->has_computed = 0;
   mla->step++;
 }

@@ -123,11 +123,6 @@ static void address_weights(afe_mla *mla, Mac *mac, const afe_mla_tile *tile) {
   afe_driver_lay_out(stream, tile->type, weight_order, mac->drain.unrolls, mac->nest.first);
 }
 
-static int has_blocks(const afe_mla_tile *tile) {
-  EACH(axis, AFE_MLA_RANK) if (tile && tile->blocks[axis] && tile->box[axis].count > tile->blocks[axis]) return 1;
-  return 0;
-}
-
 /* Why the array cannot run a command, or NULL. */
 static const char *obstacle(const Mac *mac, const afe_mla_tile *output, const afe_mla_tile *image,
                             const afe_mla_tile *weights, const afe_mla_post *post) {
@@ -135,7 +130,7 @@ static const char *obstacle(const Mac *mac, const afe_mla_tile *output, const af
   EACH(loop, LOOPS) *(loop < OUTPUT_LOOPS ? &columns : &rows) *= mac->drain.unrolls[loop];
   if (columns > COLUMNS || rows > ROWS)
     return "the mapping unrolls a sum across the columns, or outputs down the rows. Compile the model again";
-  if (mac->drain.combine != AFE_MLA_ADD && mac->nest.stop[LOOP_PART] > 1)
+  if (mac->drain.combine != AFE_MLA_ADD && size_of(image->type) > IMAGE_LATCH_BYTES)
     return "a maximum or minimum is of numbers wider than the multipliers. Widen input_precision";
   int is_blocked = has_blocks(output) || has_blocks(image) || has_blocks(weights);
   for (const afe_mla_post *link = post; link; link = link->before)
@@ -154,8 +149,8 @@ void afe_mla_mac(afe_mla *mla, const afe_mla_layer *layer, const afe_mla_range l
     mac.nest.stop[loop] = loops[loop].first + loops[loop].count;
     mac.drain.unrolls[loop] = least(layer->unrolls[loop], layer->sizes[loop]);
   }
-  mac.nest.stop[LOOP_PART] =
-      weights ? divide_up(size_of(weights->type), WEIGHT_BYTES) : divide_up(size_of(image->type), IMAGE_BYTES);
+  mac.nest.stop[LOOP_PART] = divide_up(size_of(image->type), IMAGE_BYTES);
+  if (weights) mac.nest.stop[LOOP_PART] *= divide_up(size_of(weights->type), WEIGHT_BYTES);
   const char *reason = obstacle(&mac, output, image, weights, post);
   if (reason) afe_driver_refuse(mla, reason);
 

@@ -1,4 +1,4 @@
-// The commands, and the other types that the modules share. afe_mla_commands.c packs commands in this order.
+// The commands, and the other types that the modules share. afe_mla_packing.c packs commands in this order.
 //
 // These declarations are in the compilation unit, so read all files as one, in the order of their names.
 
@@ -21,7 +21,7 @@ localparam int OUTPUT_LOOPS = 5;
 localparam int REDUCED_LOOPS = 3;
 localparam int LOOPS = OUTPUT_LOOPS + REDUCED_LOOPS;
 localparam int LOOP_B = 0, LOOP_OY = 1, LOOP_OX = 2, LOOP_G = 3, LOOP_K = 4, LOOP_FY = 5, LOOP_FX = 6;
-// One more loop runs over the parts of an operand that is wider than a multiplier.
+// One more loop runs over the parts of operands that are wider than a multiplier. The weights' change the fastest.
 localparam int LOOP_PART = LOOPS;
 localparam int ALL_LOOPS = LOOPS + 1;
 
@@ -201,16 +201,68 @@ typedef struct packed {
 localparam int MAC_BITS = NEST_BITS + 8 * INDEX_BITS + SUM_BITS + 2 + 2 * STREAM_BITS + 3 * LEVEL_BITS
     + ALL_LOOPS * INDEX_BITS + (LEVELS + 3) * SLOT_BITS + DRAIN_BITS;
 
+// ---- A run of the vector unit ----
+
+localparam int INPUTS = 8;
+localparam int VECTOR_REGISTERS = 16;
+localparam int REGISTER_BITS = 4;
+localparam int INSTRUCTIONS = 64;
+localparam int STEP_BITS = 6;  // an instruction's number
+localparam int SLOW_CYCLES = 4;  // a power of two
+
+typedef enum logic [3:0] {
+  OP_LOAD, OP_STORE, OP_MAD, OP_MAX, OP_MIN, OP_PICK, OP_DIV, OP_SQRT, OP_EXP2, OP_ROW_SUM, OP_ROW_MAX
+} opcode_t;
+
+typedef struct packed {
+  logic is_register;
+  sum_t number;  // a float32, or the register's
+} value_t;
+localparam int VALUE_BITS = 1 + SUM_BITS;
+
+typedef struct packed {
+  opcode_t                  opcode;
+  logic [REGISTER_BITS-1:0] target;
+  logic [2:0]               load;
+  logic                     is_float;  // what it loads or stores
+  logic                     repeats;   // its pass runs for each vector of a row, and not once
+  logic                     ends_pass;
+  logic [3*VALUE_BITS-1:0]  sources;   // the first is the highest
+} instruction_t;
+localparam int INSTRUCTION_BITS = 10 + REGISTER_BITS + 3 * VALUE_BITS;
+
+// The instructions up to the first store run for each row of a box. Rows lie along G.
+typedef struct packed {
+  logic [LOOPS-1:0][LANE_BITS-1:0]          unrolls;
+  logic [OUTPUT_LOOPS-1:0][INDEX_BITS-1:0]  stops;
+  stream_t                                  target;
+  logic [INPUTS*STREAM_BITS-1:0]            loads;
+  logic [INSTRUCTIONS*INSTRUCTION_BITS-1:0] instructions;
+} vector_t;
+localparam int VECTOR_BITS = LOOPS * LANE_BITS + OUTPUT_LOOPS * INDEX_BITS + (1 + INPUTS) * STREAM_BITS
+    + INSTRUCTIONS * INSTRUCTION_BITS;
+
 // ---- Queues ----
 
 localparam int QUEUE_ARRAY = 0, QUEUE_POST = 1, FIRST_CHANNEL = 2;
-localparam int QUEUES = FIRST_CHANNEL + CHANNELS;
+localparam int QUEUE_VECTOR = FIRST_CHANNEL + CHANNELS;
+localparam int QUEUES = QUEUE_VECTOR + VECTOR_UNITS;
+localparam int COMMAND_BITS = VECTOR_UNITS * VECTOR_BITS > MAC_BITS ? VECTOR_BITS : MAC_BITS;
 
 typedef struct packed {
   count_t                            rank;    // at a port the lowest goes first
   logic [QUEUES-1:0][COUNT_BITS-1:0] after;   // how many commands each queue must have ended
 } header_t;
 localparam int HEADER_BITS = (1 + QUEUES) * COUNT_BITS;
+
+// An integer of one, two or four bytes.
+function automatic sum_t widened(input sum_t bits, input logic [2:0] size, input logic is_signed);
+  case (size)
+    1:       widened = {{24{is_signed && bits[7]}}, bits[7:0]};
+    2:       widened = {{16{is_signed && bits[15]}}, bits[15:0]};
+    default: widened = bits;
+  endcase
+endfunction
 
 function automatic sum_t combined(input logic [1:0] by, input sum_t a, input sum_t b);
   case (by)

@@ -85,3 +85,65 @@ function automatic logic [31:0] float_clamped(input logic [31:0] a, input logic 
   whole = fixed[55:24] + 32'(fixed[23] && (fixed[24] || fixed[22:0] != 0));
   float_clamped = held[31] ? -whole : whole;
 endfunction
+
+// False if either is not a number, and for two zeros.
+function automatic logic float_is_less(input logic [31:0] a, input logic [31:0] b);
+  float_is_less = a[30:0] <= INFINITY && b[30:0] <= INFINITY && (a[30:0] | b[30:0]) != 0
+      && float_rank(a) < float_rank(b);
+endfunction
+
+// An exponent, and a significand whose highest bit is set, even for a subnormal number.
+function automatic logic [33:0] float_normalised(input logic [30:0] magnitude);
+  logic [9:0] exponent;
+  logic [23:0] significand;
+  exponent = exponent_of(magnitude[30:23]);
+  significand = significand_of(magnitude);
+  for (int power = 4; power >= 0; power--)
+    if (significand >> (24 - (1 << power)) == 0) begin
+      significand = significand << (1 << power);
+      exponent = exponent - 10'(1 << power);
+    end
+  float_normalised = {exponent, significand};
+endfunction
+
+// Long division, to two bits more than a float has. A third says whether anything is left over.
+function automatic logic [31:0] float_quotient(input logic [31:0] a, input logic [31:0] b);
+  logic [9:0] a_exponent, b_exponent;
+  logic [23:0] dividend, divisor;
+  logic [24:0] rest;
+  logic [25:0] quotient;
+  {a_exponent, dividend} = float_normalised(a[30:0]);
+  {b_exponent, divisor} = float_normalised(b[30:0]);
+  rest = 25'(dividend);
+  for (int place = 25; place >= 0; place--) begin
+    quotient[place] = rest >= 25'(divisor);
+    rest = (quotient[place] ? rest - 25'(divisor) : rest) << 1;
+  end
+  if (a[30:0] > INFINITY || b[30:0] > INFINITY || a[30:0] == b[30:0] && (a[30:0] == 0 || a[30:0] == INFINITY))
+    float_quotient = NOT_A_NUMBER;
+  else if (a[30:0] == INFINITY || b[30:0] == 0) float_quotient = {a[31] ^ b[31], INFINITY};
+  else if (a[30:0] == 0 || b[30:0] == INFINITY) float_quotient = {a[31] ^ b[31], 31'b0};
+  else float_quotient = float_rounded(a[31] ^ b[31], a_exponent - b_exponent + 10'd127, {quotient, rest != 0, 23'b0});
+endfunction
+
+// A bit of the root for each two of the number, likewise.
+function automatic logic [31:0] float_root(input logic [31:0] a);
+  logic signed [9:0] exponent;
+  logic [23:0] significand;
+  logic [49:0] square;
+  logic [27:0] rest, trial;
+  logic [24:0] root;
+  {exponent, significand} = float_normalised(a[30:0]);
+  square = exponent[0] ? {1'b0, significand, 25'b0} : {significand, 26'b0};
+  {rest, root} = '0;
+  for (int place = 24; place >= 0; place--) begin
+    rest = rest << 2 | 28'(square[2*place+:2]);
+    trial = {1'b0, root, 2'b01};
+    root = root << 1 | 25'(rest >= trial);
+    if (root[0]) rest = rest - trial;
+  end
+  exponent = exponent + 10'sd127;
+  if (a[30:0] == 0 || a == {1'b0, INFINITY}) float_root = a;
+  else if (a[31] || a[30:0] > INFINITY) float_root = NOT_A_NUMBER;
+  else float_root = float_rounded(1'b0, exponent >> 1, {root, rest != 0, 24'b0});
+endfunction

@@ -1,5 +1,5 @@
-// The accelerator: an array, a post-processing channel and DMA channels, each behind a queue of commands, and the
-// scratchpads that they share. afe_config.sv has the target's figures, and afe_defs.sv the commands.
+// The accelerator: an array, a post-processing channel, DMA channels and perhaps a vector unit, each behind a queue of
+// commands, and the scratchpads that they share. afe_config.sv has the target's figures, and afe_defs.sv the commands.
 module afe_mla (
     input  logic                               clock,
     input  logic                               reset,  // synchronous
@@ -7,7 +7,7 @@ module afe_mla (
     input  logic [QUEUES-1:0]                  command_valid,
     output logic [QUEUES-1:0]                  command_ready,
     input  header_t                            command_header,
-    input  logic [MAC_BITS-1:0]                command_body,  // a mac_t, drain_t or copy_t, in the low bits
+    input  logic [COMMAND_BITS-1:0]            command_body,  // a mac_t, drain_t, copy_t or vector_t, in the low bits
     output logic                               idle,
     // A bus for each of the DRAM's ports. A beat leaves when `valid` and `ready` are set. A read's data comes back
     // in any later cycle, with its tag, and is always taken.
@@ -25,7 +25,7 @@ module afe_mla (
     input  logic [DRAM_PORTS*8*DRAM_BYTES-1:0] dram_read_data
 );
   // The memories' clients. The array's come last, and yield to all others.
-  localparam int POST_CLIENT = CHANNELS, ARRAY_CLIENT = CHANNELS + 1;
+  localparam int POST_CLIENT = CHANNELS, VECTOR_CLIENT = CHANNELS + 1, ARRAY_CLIENT = VECTOR_CLIENT + VECTOR_UNITS;
   localparam int WRITERS = ARRAY_CLIENT + 1, READERS = ARRAY_CLIENT + 3;
 
   logic [READERS*READ_BITS-1:0] reads;
@@ -49,7 +49,7 @@ module afe_mla (
   assign ranks[ARRAY_CLIENT*COUNT_BITS+:3*COUNT_BITS] = '1;
 
   afe_mla_queue #(.BODY_BITS(MAC_BITS)) array_queue (
-      .clock, .reset, .push(pushes[QUEUE_ARRAY]), .header(command_header), .body(command_body),
+      .clock, .reset, .push(pushes[QUEUE_ARRAY]), .header(command_header), .body(command_body[MAC_BITS-1:0]),
       .has_room(command_ready[QUEUE_ARRAY]), .is_idle(is_idle[QUEUE_ARRAY]),
       .all_ended, .ended(all_ended[QUEUE_ARRAY*COUNT_BITS+:COUNT_BITS]),
       .start(starts[QUEUE_ARRAY]), .command(mac), .rank(unused_rank), .busy(is_busy[QUEUE_ARRAY])
@@ -87,6 +87,27 @@ module afe_mla (
       .read(reads[POST_CLIENT*READ_BITS+:READ_BITS]), .read_granted(reads_granted[POST_CLIENT]), .replies,
       .write(writes[POST_CLIENT*WRITE_BITS+:WRITE_BITS]), .write_granted(writes_granted[POST_CLIENT])
   );
+
+  // ---- The vector unit, which at a port yields to all but the array ----
+
+  if (VECTOR_UNITS > 0) begin : vector_unit
+    logic [VECTOR_BITS-1:0] routine;
+    count_t unused_vector_rank;
+
+    assign ranks[VECTOR_CLIENT*COUNT_BITS+:COUNT_BITS] = '1;
+
+    afe_mla_queue #(.BODY_BITS(VECTOR_BITS)) vector_queue (
+        .clock, .reset, .push(pushes[QUEUE_VECTOR]), .header(command_header), .body(command_body[VECTOR_BITS-1:0]),
+        .has_room(command_ready[QUEUE_VECTOR]), .is_idle(is_idle[QUEUE_VECTOR]),
+        .all_ended, .ended(all_ended[QUEUE_VECTOR*COUNT_BITS+:COUNT_BITS]),
+        .start(starts[QUEUE_VECTOR]), .command(routine), .rank(unused_vector_rank), .busy(is_busy[QUEUE_VECTOR])
+    );
+    afe_mla_vector #(.CLIENT(VECTOR_CLIENT)) unit (
+        .clock, .reset, .start(starts[QUEUE_VECTOR]), .command(routine), .busy(is_busy[QUEUE_VECTOR]),
+        .read(reads[VECTOR_CLIENT*READ_BITS+:READ_BITS]), .read_granted(reads_granted[VECTOR_CLIENT]), .replies,
+        .write(writes[VECTOR_CLIENT*WRITE_BITS+:WRITE_BITS]), .write_granted(writes_granted[VECTOR_CLIENT])
+    );
+  end
 
   // ---- Copies and fills ----
 

@@ -38,32 +38,33 @@ module afe_mla_array #(
 
   logic [ALL_LOOPS*INDEX_BITS-1:0] at, outer;
   logic [LEVELS-1:0] ends, carries;
-  logic [COLUMNS*ROWS*8*IMAGE_BYTES-1:0] image;
+  logic [COLUMNS*ROWS*8*IMAGE_LATCH_BYTES-1:0] image;
   logic [COLUMNS*ROWS*8*WEIGHT_BYTES-1:0] weights;
   logic [COLUMNS*SUM_BITS-1:0] results;
   logic is_stepping, image_is_ready, weights_are_ready, fires, stalls;
   logic ends_image, ends_weights, ends_tile, is_fresh, is_revisit;
   logic [OUTPUT_LOOPS*INDEX_BITS-1:0] tile_first;
   logic [LEVELS*SLOT_BITS-1:0] slots;  // within the tile, at which each level's iteration started
+  logic [1:0] image_part_shift;
   slot_t next_slot, tile_slot, tile_number, tiles_waiting;
 
   afe_mla_nest steps (
       .clock, .reset, .nest, .skipped(LEVEL_BITS'(0)), .inner(command.tile_levels), .advance(fires), .at, .outer, .ends
   );
   afe_mla_feed #(
-      .CLIENT(CLIENT + 1), .BYTES(WEIGHT_BYTES), .LATCHES(WEIGHT_LATCHES), .READS(WEIGHT_READS),
-      .WIDTH(WEIGHT_PORT_BYTES)
+      .CLIENT(CLIENT + 1), .BYTES(WEIGHT_BYTES), .PART_BYTES(WEIGHT_BYTES), .LATCHES(WEIGHT_LATCHES),
+      .READS(WEIGHT_READS), .WIDTH(WEIGHT_PORT_BYTES)
   ) weight_feed (
-      .clock, .reset, .start(start && command.has_weights), .nest, .levels(command.weight_levels),
+      .clock, .reset, .start(start && command.has_weights), .nest, .levels(command.weight_levels), .part_shift(2'b0),
       .stream(command.weights), .unrolls, .column_indices, .row_indices,
       .read(weight_read), .read_granted(reads_granted[1]), .replies,
       .is_ready(weights_are_ready), .values(weights), .is_used_up(fires && ends_weights && command.has_weights)
   );
   afe_mla_feed #(
-      .CLIENT(CLIENT + 2), .BYTES(IMAGE_BYTES), .LATCHES(IMAGE_LATCHES), .READS(IMAGE_READS),
-      .WIDTH(IMAGE_PORT_BYTES)
+      .CLIENT(CLIENT + 2), .BYTES(IMAGE_LATCH_BYTES), .PART_BYTES(IMAGE_BYTES), .LATCHES(IMAGE_LATCHES),
+      .READS(IMAGE_READS), .WIDTH(IMAGE_PORT_BYTES)
   ) image_feed (
-      .clock, .reset, .start, .nest, .levels(command.image_levels),
+      .clock, .reset, .start, .nest, .levels(command.image_levels), .part_shift(image_part_shift),
       .stream(command.image), .unrolls, .column_indices, .row_indices,
       .read(image_read), .read_granted(reads_granted[2]), .replies,
       .is_ready(image_is_ready), .values(image), .is_used_up(fires && ends_image)
@@ -74,7 +75,7 @@ module afe_mla_array #(
       .combine(drain_command.combine), .y_window(command.y), .x_window(command.x), .fill(command.fill),
       .image, .image_size(command.image.size), .image_is_signed(command.image.is_signed),
       .weights, .weight_size(command.weights.size), .weights_are_signed(command.weights.is_signed),
-      .has_weights(command.has_weights), .results
+      .has_weights(command.has_weights), .image_part_shift, .results
   );
 
   // The levels that start again or move on after this step.

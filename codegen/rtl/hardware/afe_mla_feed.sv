@@ -3,6 +3,7 @@
 module afe_mla_feed #(
     parameter int CLIENT = 0,
     parameter int BYTES = 1,    // of a latch
+    parameter int PART_BYTES = 1,
     parameter int LATCHES = 2,
     parameter int READS = 4,
     parameter int WIDTH = 1     // of its port, in bytes
@@ -12,6 +13,7 @@ module afe_mla_feed #(
     input  logic                                      start,
     input  nest_t                                     nest,
     input  logic [LEVEL_BITS-1:0]                     levels,  // for which the input stays
+    input  logic [1:0]                                part_shift,  // from the loop over parts to this input's part
     input  stream_t                                   stream,
     input  logic [LOOPS*LANE_BITS-1:0]                unrolls,
     // From the cycle after `start`.
@@ -38,7 +40,8 @@ module afe_mla_feed #(
 
   assign beat_bytes = PLACE_BITS'(beat.length);
   assign unused_data = |data;  // Other ports may be wider than this feed's.
-  assign part_offset = stream.size > 3'(BYTES) ? 2'(at[LOOP_PART*INDEX_BITS+:INDEX_BITS] * BYTES) : 2'b0;
+  assign part_offset =
+      2'((32'(at[LOOP_PART*INDEX_BITS+:INDEX_BITS]) >> part_shift) * PART_BYTES) & 2'(stream.size - 3'd1);
 
   afe_mla_nest steps (
       .clock, .reset, .nest, .skipped(levels), .inner(levels), .advance(fetches && is_last_beat),

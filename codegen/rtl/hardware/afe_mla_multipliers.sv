@@ -11,35 +11,41 @@ module afe_mla_multipliers (
     input  window_t                                   y_window,
     input  window_t                                   x_window,
     input  sum_t                                      fill,
-    input  logic [COLUMNS*ROWS*8*IMAGE_BYTES-1:0]     image,
+    input  logic [COLUMNS*ROWS*8*IMAGE_LATCH_BYTES-1:0] image,
     input  logic [2:0]                                image_size,
     input  logic                                      image_is_signed,
     input  logic                                      has_weights,
     input  logic [COLUMNS*ROWS*8*WEIGHT_BYTES-1:0]    weights,
     input  logic [2:0]                                weight_size,
     input  logic                                      weights_are_signed,
+    output logic [1:0]                                image_part_shift,  // from the loop over parts to the image's
     output logic [COLUMNS*SUM_BITS-1:0]               results  // a cycle later
 );
-  localparam int IMAGE_BITS = 8 * IMAGE_BYTES, WEIGHT_BITS = 8 * WEIGHT_BYTES;
+  localparam int IMAGE_BITS = 8 * IMAGE_BYTES, WEIGHT_BITS = 8 * WEIGHT_BYTES, LATCH_BITS = 8 * IMAGE_LATCH_BYTES;
 
   // Each factor has one more bit than its latch, so that one signed multiplier serves both kinds of byte.
-  // Of an operand in several parts, only the highest has a sign.
-  logic [1:0] part;
-  logic is_top_part, image_has_sign, weights_have_sign;
+  // Of an operand in several parts, only the highest has a sign. A maximum or a minimum compares whole latches, and so
+  // is the same in every pass.
+  logic [1:0] part, image_part;
+  logic weight_part, weights_are_wide, image_has_sign, weights_have_sign;
   logic [4:0] shift;
-  logic [IMAGE_BITS-1:0] padding, image_bits, image_sign;  // the last two are masks
+  logic [LATCH_BITS-1:0] padding;
+  logic [IMAGE_BITS-1:0] image_bits, image_sign;  // masks
   logic [WEIGHT_BITS-1:0] weight_bits, weight_sign;
 
   assign part = 2'(at[LOOP_PART*INDEX_BITS+:INDEX_BITS]);
-  assign is_top_part = INDEX_BITS'(part) + 1'b1 == stop[LOOP_PART*INDEX_BITS+:INDEX_BITS];
-  assign image_has_sign = image_is_signed && (is_top_part || image_size <= 3'(IMAGE_BYTES));
-  assign weights_have_sign = weights_are_signed && (is_top_part || weight_size <= 3'(WEIGHT_BYTES));
+  assign weights_are_wide = has_weights && weight_size > 3'(WEIGHT_BYTES);
+  assign image_part_shift = combine == ADD ? 2'(weights_are_wide) : 2'd2;
+  assign image_part = part >> image_part_shift;
+  assign weight_part = weights_are_wide && part[0];
+  assign image_has_sign = image_is_signed && (32'(image_part) + 1) * IMAGE_BYTES >= 32'(image_size);
+  assign weights_have_sign = weights_are_signed && weight_part == weights_are_wide;
   assign image_bits = image_size == 1 ? IMAGE_BITS'(8'hff) : '1;
   assign weight_bits = weight_size == 1 ? WEIGHT_BITS'(8'hff) : '1;
   assign image_sign = image_has_sign ? image_bits ^ image_bits >> 1 : '0;
   assign weight_sign = weights_have_sign ? weight_bits ^ weight_bits >> 1 : '0;
-  assign shift = has_weights ? 5'(part * WEIGHT_BITS) : 5'(part * IMAGE_BITS);
-  assign padding = IMAGE_BITS'(has_weights ? fill : fill >> shift);
+  assign shift = 5'(image_part * IMAGE_BITS + weight_part * WEIGHT_BITS);
+  assign padding = LATCH_BITS'(fill >> image_part * IMAGE_BITS);
 
   // Whether each row lies within the command, and how far its tap is from the step's first.
   logic row_is_used[ROWS];
@@ -60,12 +66,13 @@ module afe_mla_multipliers (
 
   always_ff @(posedge clock)
     if (fires) begin : step
-      logic [COLUMNS*ROWS*IMAGE_BITS-1:0] all_pixels;
+      logic [COLUMNS*ROWS*LATCH_BITS-1:0] all_pixels;
       logic [COLUMNS*ROWS*WEIGHT_BITS-1:0] all_factors;
-      logic [ROWS*IMAGE_BITS-1:0] pixels;
+      logic [ROWS*LATCH_BITS-1:0] pixels;
       logic [ROWS*WEIGHT_BITS-1:0] factors;
       index_t first_y, first_x, y, x;
-      logic [IMAGE_BITS-1:0] pixel;
+      logic [LATCH_BITS-1:0] pixel;
+      sum_t whole;
       logic [WEIGHT_BITS-1:0] weight;
       logic signed [IMAGE_BITS:0] left;
       logic signed [WEIGHT_BITS:0] right;
@@ -77,20 +84,26 @@ module afe_mla_multipliers (
       first_x = at[LOOP_OX*INDEX_BITS+:INDEX_BITS] * x_window.stride - x_window.padding
           + at[LOOP_FX*INDEX_BITS+:INDEX_BITS] * x_window.dilation;
       for (int column = 0; column < COLUMNS; column++) begin
-        pixels = all_pixels[column*ROWS*IMAGE_BITS+:ROWS*IMAGE_BITS];
+        pixels = all_pixels[column*ROWS*LATCH_BITS+:ROWS*LATCH_BITS];
         factors = all_factors[column*ROWS*WEIGHT_BITS+:ROWS*WEIGHT_BITS];
         y = first_y + column_indices[(column*OUTPUT_LOOPS+LOOP_OY)*LANE_BITS+:LANE_BITS] * y_window.stride;
         x = first_x + column_indices[(column*OUTPUT_LOOPS+LOOP_OX)*LANE_BITS+:LANE_BITS] * x_window.stride;
         total = 0;
         for (int row = 0; row < ROWS; row++)
           if (row_is_used[row]) begin
-            pixel = pixels[row*IMAGE_BITS+:IMAGE_BITS];
+            pixel = pixels[row*LATCH_BITS+:LATCH_BITS];
             if (y + row_y[row] >= y_window.length || x + row_x[row] >= x_window.length) pixel = padding;
             weight = factors[row*WEIGHT_BITS+:WEIGHT_BITS];
-            left = {1'b0, pixel & image_bits ^ image_sign} - {1'b0, image_sign};
+            left = {1'b0, IMAGE_BITS'(pixel) & image_bits ^ image_sign} - {1'b0, image_sign};
             right = {1'b0, weight & weight_bits ^ weight_sign} - {1'b0, weight_sign};
-            if (has_weights) total += SUM_BITS'(left) * SUM_BITS'(right);
-            else total = row == 0 ? SUM_BITS'(left) : combined(combine, total, SUM_BITS'(left));
+            if (has_weights) begin
+              total += SUM_BITS'(left) * SUM_BITS'(right);
+            end else if (combine == ADD) begin
+              total += SUM_BITS'(left);
+            end else begin
+              whole = widened(SUM_BITS'(pixel), image_size, image_is_signed);
+              total = row == 0 ? whole : combined(combine, total, whole);
+            end
           end
         results[column*SUM_BITS+:SUM_BITS] <= total << shift;
       end

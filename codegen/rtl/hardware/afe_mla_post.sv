@@ -35,14 +35,6 @@ module afe_mla_post #(
   assign is_table = HAS_POST && (tables & LOADS'(1) << entry) != 0;
   assign unused_addressing = |load;  // The front has dealt with where the data lies.
 
-  function automatic sum_t extended(input sum_t bits);
-    case (load.size)
-      1:       extended = {{24{load.is_signed && bits[7]}}, bits[7:0]};
-      2:       extended = {{16{load.is_signed && bits[15]}}, bits[15:0]};
-      default: extended = bits;
-    endcase
-  endfunction
-
   function automatic sum_t chosen(input logic [1:0] origin, input sum_t number, input sum_t value, input sum_t loaded);
     case (origin)
       RUNNING: chosen = value;
@@ -71,7 +63,7 @@ module afe_mla_post #(
           position = first + PLACE_BITS'(part) - data_place;
           if (position < data_bytes) element[8*part+:8] = bus[8*position+:8];
         end
-        element = extended(element);
+        element = widened(element, load.size, load.is_signed);
         loaded[column*SUM_BITS+:SUM_BITS] = element;
         if (closes_item && is_table) value = element;
         if (closes_item && entry == 0) value = combined(combine, value, element);

@@ -1,13 +1,15 @@
 // Writes a vector to memory, at the width of the target's elements. Lanes beyond the tensor's edge are masked.
-module afe_mla_writer (
+module afe_mla_writer #(
+    parameter int LANES = COLUMNS
+) (
     input  logic                                      clock,
     input  logic                                      reset,
     input  stream_t                                   stream,
     input  logic [LOOPS*LANE_BITS-1:0]                unrolls,
     input  logic [OUTPUT_LOOPS*INDEX_BITS-1:0]        stops,
-    input  logic [COLUMNS*OUTPUT_LOOPS*LANE_BITS-1:0] column_indices,
+    input  logic [LANES*OUTPUT_LOOPS*LANE_BITS-1:0]   column_indices,
     input  logic                                      has_vector,
-    input  logic [COLUMNS*SUM_BITS-1:0]               values,
+    input  logic [LANES*SUM_BITS-1:0]                 values,
     input  logic [OUTPUT_LOOPS*INDEX_BITS-1:0]        vector_at,
     input  logic                                      vector_is_last,  // of its tile
     output logic                                      takes,
@@ -15,7 +17,7 @@ module afe_mla_writer (
     output write_t                                    write,
     input  logic                                      write_granted
 );
-  localparam int ROOM = COLUMNS * SUM_BYTES > WRITE_BYTES ? COLUMNS * SUM_BYTES : WRITE_BYTES;
+  localparam int ROOM = LANES * SUM_BYTES > WRITE_BYTES ? LANES * SUM_BYTES : WRITE_BYTES;
 
   logic [8*ROOM-1:0] bytes;
   logic [ROOM-1:0] mask;
@@ -44,7 +46,7 @@ module afe_mla_writer (
       logic is_inside;
       lane_t index;
       {at, is_last_vector} <= {vector_at, vector_is_last};
-      for (int column = 0; column < COLUMNS; column++) begin
+      for (int column = 0; column < LANES; column++) begin
         is_inside = 1;
         for (int loop = 0; loop < OUTPUT_LOOPS; loop++) begin
           index = column_indices[(column*OUTPUT_LOOPS+loop)*LANE_BITS+:LANE_BITS];

@@ -18,6 +18,7 @@ from .lattice import Array, Lattice
 from .links import look_up
 from .model import OUTPUT, CostModel
 from .tables import Tables
+from .vector import VectorModel
 from .zigzag import ZigZagModel
 
 Setting = Literal["executable", "zigzag"]
@@ -101,6 +102,8 @@ def cost_model(
     """Check that a mapping, or its spatial part, suits the layer and the array, and set the model up for it."""
     if setting not in SETTINGS:
         raise MappingError(f"there is no cost model {setting!r}; there are {' and '.join(SETTINGS)}")
+    if layer.vector is not None:  # ZigZag has no such unit, so both settings price it alike.
+        return VectorModel(layer, accelerator, spatial)
     axes = dict(accelerator.axes)
     for axis, loops in spatial.items():
         if axis not in axes:
@@ -159,7 +162,7 @@ def itemise(priced: PricedBatch) -> Cost:
         contention=float(latency.contention[0]) + priced.missed_waits,
         drain=model.drain,
         issue=issue,
-        utilisation=ceil(model.layer.macs / model.accelerator.units) / cycles,
+        utilisation=model.ideal_cycles / cycles,
         bottleneck="commands" if issue > _LATE_HOST * cycles else _bottleneck(priced, traffic, cycles - model.drain),
         traffic=traffic,
         buffers=_buffers(priced, sums_in),
@@ -220,8 +223,9 @@ def _traffic(priced: PricedBatch) -> tuple[Traffic, ...]:
         for flow in link.flows:
             tables = flow.bits, flow.transfers, flow.accesses, flow.cycles, flow.count
             bits, transfers, accesses, cycles, count = (float(table.item(entry % table.size)) for table in tables)
-            if bits * transfers > 0:
-                place = flow.operand, flow.link, flow.memory.name, flow.direction, flow.port.name
+            number = priced.tables.model.real_link(flow.operand, flow.link, flow.memory)
+            if bits * transfers > 0 and number is not None:
+                place = flow.operand, number, flow.memory.name, flow.direction, flow.port.name
                 energy = accesses * flow.memory.energy(flow.direction)
                 traffic.append(Traffic(*place, round(bits * transfers), accesses, energy, cycles * count))
     return tuple(traffic)
@@ -253,7 +257,7 @@ def _buffers(priced: PricedBatch, sums_in: list[bool]) -> tuple[TileBuffer, ...]
 
 def _bottleneck(priced: PricedBatch, traffic: tuple[Traffic, ...], cycles: float) -> str:
     """The busiest port, if it is busier than the array or the array waits longer than it works; else "compute"."""
-    steps, busy = priced.tables.model.steps, defaultdict[str, float](float)
+    steps, busy = priced.tables.model.busy_cycles, defaultdict[str, float](float)
     for item in traffic:
         busy[f"{item.memory}.{item.port}"] += item.cycles
     for (memory, port), taken in (priced.latency.array_ports or {}).items():

@@ -78,10 +78,15 @@ def _streams(number: int, link: Link) -> list[_Stream]:
 
 
 class ExecutableTiming:
-    def __init__(self, model: ProgramModel, links: list[Link], lattice: Lattice) -> None:
+    def __init__(
+        self, model: ProgramModel, links: list[Link], lattice: Lattice, unit: ArrayTiming | None = None
+    ) -> None:
+        """`unit` times the steps, if they are not the array's."""
         self.model = model
         self.links = links
-        self._array: ArrayTiming = ColumnTiming(model, links, lattice) if model.array else FreeTiming(model, links)
+        if unit is None:
+            unit = ColumnTiming(model, links, lattice) if model.array else FreeTiming(model, links)
+        self._array: ArrayTiming = unit
         self._streams = [stream for number, link in enumerate(links) for stream in _streams(number, link)]
         below_tiles = {model.rows[x.row].operand for x in self._streams if not model.rows[x.row].is_top}
         self._boxes = {index: model.geometry.box(model.layer.operands[index], lattice) for index in below_tiles}
@@ -110,7 +115,7 @@ class ExecutableTiming:
 
     def missed_waits(self, batch: LocatedBatch, cycles: float) -> float:
         """`latency` spreads the work evenly. It comes in lumps, which two buffers cannot always smooth."""
-        if self.model.array is None or not self._streams:
+        if isinstance(self._array, FreeTiming) or not self._streams:
             return 0
         choices = self._choices(batch)
         gaps = {x.row: float(self._gapped_beats(x.row, batch.entries)[0]) for x in self._streams if self._has_gaps(x)}

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from math import prod
+from math import ceil, prod
 from typing import ClassVar, NamedTuple, Protocol
 
 from ....algebra.layer import Layer, Operand
@@ -127,6 +127,20 @@ class CostModel(ABC):
     def mac_energy(self) -> float:
         """The energy of all the layer's arithmetic."""
         return self.layer.macs * self.accelerator.mac_energy
+
+    @property
+    def ideal_cycles(self) -> float:
+        """What the layer's arithmetic would take if it kept every unit busy."""
+        return ceil(self.layer.macs / self.accelerator.units)
+
+    @property
+    def busy_cycles(self) -> int:
+        """What the steps take, against which a port is judged to be the bottleneck."""
+        return self.steps
+
+    def real_link(self, operand: str, link: int, memory: Memory) -> int | None:
+        """The number of a link in the target's own chain of memories. None at an end that only the model has."""
+        return link
 
     @property
     @abstractmethod
