@@ -141,8 +141,7 @@ class VectorOp(CompositeOp):
     @property
     def limits(self) -> tuple[float, float]:
         """The least and the greatest value that it can store."""
-        _, low, high = self.program.data[-1].sources
-        assert not isinstance(low, Register) and not isinstance(high, Register)
+        low, high = (end for end in self.program.data[-1].sources[1:] if not isinstance(end, Register))
         return low, high
 
     def _ranked(self, value: SSAValue) -> Shape:

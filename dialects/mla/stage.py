@@ -32,7 +32,7 @@ class MlaStageOp(StageOp):
 
 @irdl_op_definition
 class LayerOp(IRDLOperation, Executable):
-    """One run of the array, and of the post-processing unit behind it; or of the vector unit. It reads the values around it.
+    """One run of the array with its post-processing, or of the vector unit. It reads the values around it.
 
     Its `mapping` gives the loops, and `buffers` the room for each operand's tiles. The memories below `finished_in`
     hold the output as sums.
