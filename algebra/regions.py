@@ -12,7 +12,7 @@ from .layout import Layout
 from .rounding import round_up
 from .schedule import Loop, cut
 from .sizes import OpenSize, Size, as_index, greatest
-from .space import Lookup, Space
+from .space import Lookup, PartialSum, Space
 
 _RANGING = "~"
 """The prefix of a variable that runs over a tile. Other variables say which tile it is."""
@@ -98,8 +98,8 @@ class Reach:
 
     def __init__(self, space: Space):
         self.space = space
-        lookups = {node.variable: node.size for node in space.nodes if isinstance(node, Lookup)}
-        free = {name: Span(Index(), size).anywhere(name) for name, size in (space.reduced | lookups).items()}
+        inner = {node.variable: node.size for node in space.nodes if isinstance(node, Lookup | PartialSum)}
+        free = {name: Span(Index(), size).anywhere(name) for name, size in (space.reduced | inner).items()}
         self.indices: dict[tuple[object, int], set[Index]] = defaultdict(set)
         for read in space.reads:
             for axis, index in enumerate(read.indices):

@@ -56,6 +56,7 @@ class Loop:
     """Whether each iteration fetches, a little at a time, the weights that the next one will read.
 
     On the vector loop: whether a register tile asks for its results' memory before it starts on their sums.
+    On the innermost loop around a register tile: whether weights in streams are fetched a fixed distance ahead.
     """
     across: str = ""
     """The axis of the array that a spatial loop is on."""

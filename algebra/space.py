@@ -121,6 +121,29 @@ class Reduce(Formula):
         return (self.body,)
 
 
+@dataclass(frozen=True, eq=False)
+class PartialSum(Formula):
+    """`start` plus all the `terms`, for each value of a variable: a short sum inside each step of a reduction.
+
+    It has no loop in a mapping. A register tile computes it whole.
+    """
+
+    variable: str
+    size: int
+    start: Formula
+    terms: tuple[Formula, ...]
+
+    @property
+    def parts(self) -> tuple[Formula, ...]:
+        return self.start, *self.terms
+
+
+UNSIGNED_DOT, SIGNED_DOT = "unsigned_dot", "signed_dot"
+"""Functions that only formulas have: the sum of the products of the four bytes of two int32.
+
+The bytes of the second are signed. The name says what those of the first are.
+"""
+
 Reader = Callable[[Sequence[Index]], Formula]
 """An operand, as the formula of its element at some indices."""
 
@@ -185,6 +208,10 @@ class Space:
     def reduction(self) -> Reduce | None:
         return next((node for node in self.nodes if isinstance(node, Reduce)), None)
 
+    @cached_property
+    def partial_sum(self) -> PartialSum | None:
+        return next((node for node in self.nodes if isinstance(node, PartialSum)), None)
+
     @property
     def reduced(self) -> dict[str, int]:
         return {} if self.reduction is None else self.reduction.sizes
@@ -232,6 +259,8 @@ def at_typical_size(space: Space) -> Space:
             case Lookup():
                 size = sizes.get(node.variable, node.size)
                 return Lookup(node.dtype, node.variable, size, rebuilt(node.position), rebuilt(node.body))
+            case PartialSum():
+                return replace(node, start=rebuilt(node.start), terms=tuple(map(rebuilt, node.terms)))
             case Reduce():
                 reduced = {name: sizes.get(name, size) for name, size in node.sizes.items()}
                 return Reduce(node.dtype, node.function, reduced, rebuilt(node.body))

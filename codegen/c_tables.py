@@ -45,6 +45,17 @@ _INTEGER = {
 _LIBM = {"rem": ("fmod", "a, b"), "pow": ("pow", "a, b"), "fma": ("fma", "a, b, c"), "round": ("rint", "a")}
 
 
+def vector_shift(function: str, dtype: DType, type: str, unsigned: str) -> str:
+    """Statements that return a shifted vector. For a constant count, the C compiler leaves only the shift."""
+    last = 8 * dtype.itemsize - 1
+    start = f"{type} fits = ({type})(({unsigned})b <= {last}), n = b & {last};"
+    if function == "shift_left":
+        return f"{start} return ({type})(({unsigned})a << ({unsigned})n) & fits;"
+    if dtype.kind == "u":
+        return f"{start} return a >> n & fits;"
+    return f"{start} return a >> (n | (~fits & {last}));"
+
+
 def scalar_body(function: str, dtype: DType, type: str) -> str:
     """Statements that return a function of scalars. `type` is the result's name in C."""
     if function in _SCALAR:
@@ -127,8 +138,6 @@ _GCC_FMA = """
 
 
 def _x86_integer(function: str, dtype: DType) -> str | None:
-    if function == "shift_right" and dtype.name == "int32":
-        return _binary("vpsravd")
     size = {1: "b", 2: "w", 4: "d"}.get(dtype.itemsize)
     if function in _X86_EXTREMES and size is not None:
         sign = "s" if dtype.kind == "i" else "u"
@@ -168,6 +177,7 @@ _CONVERSIONS = {
     ("int8", "int32"): "vpmovsxbd",
     ("uint8", "int32"): "vpmovzxbd",
     ("int16", "int32"): "vpmovsxwd",
+    ("uint16", "int32"): "vpmovzxwd",
     ("int8", "int16"): "vpmovsxbw",
     ("uint8", "int16"): "vpmovzxbw",
 }
@@ -190,6 +200,12 @@ def conversion(isa: InstructionSet, source: DType, target: DType, width: int) ->
     size = width * max(source.itemsize, target.itemsize)
     if isa.architecture == "arm" and size == isa.vector_bytes and width > 1:
         return cortex_m.helium_conversion(source, target)
+    if (
+        isa.architecture == "aarch64"
+        and size == isa.vector_bytes
+        and (source.name, target.name) == ("float16", "float32")
+    ):
+        return '__asm__("fcvtl %0.4s, %1.4h" : "=w"(r) : "w"(a)); return r;'
     if isa.architecture != "x86_64" or not AVX2_BYTES <= size <= isa.vector_bytes:
         return None
     if source.name == "int32" and target.kind in "iu" and target.itemsize < 4:
@@ -221,6 +237,9 @@ DOT = {
     "vpmaddubsw": """{0} t;
   __asm__("vpmaddubsw %3, %2, %1\\n\\tvpmaddwd %4, %1, %1\\n\\tvpaddd %1, %0, %0"
           : "+v"(a), "=&v"(t) : "v"(b), "v"(c), "v"({one}));
+  return a;""",
+    "vpmaddubsw_halves": """{0} t;
+  __asm__("vpmaddubsw %3, %2, %1\\n\\tvpaddw %1, %0, %0" : "+v"(a), "=&v"(t) : "v"(b), "v"(c));
   return a;""",
     "vpmaddwd": """{0} t;
   __asm__("vpmaddwd %3, %2, %1\\n\\tvpaddd %1, %0, %0" : "+v"(a), "=&v"(t) : "v"(b), "v"(c));

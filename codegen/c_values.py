@@ -171,6 +171,9 @@ class Values:
             return tables.scalar_body(function, type.dtype, name)
         if self.is_register(type) and (assembly := tables.instruction(self.isa, function, type.dtype, type.width)):
             return assembly if function == "fma" else f"{name} r; {assembly}"
+        if function in ("shift_left", "shift_right"):
+            unsigned = CType(np.dtype(f"u{type.dtype.itemsize}"), type.width)
+            return tables.vector_shift(function, type.dtype, name, self.name(unsigned))
         bits = self.name(type.bits)
         if function in ("select", "larger", "smaller"):
             test = {"select": "a", "larger": "a > b", "smaller": "a < b"}[function]

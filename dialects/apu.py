@@ -127,7 +127,8 @@ class StoreNarrowedOp(ConvertingAccessOp):
 class DotOp(LowOp):
     """Adds to each lane of `sums` the products of the bytes or words in that lane of the other two operands.
 
-    `using` names one of the dot products in `targets/cpu.py`. The sum is exact, unless that one saturates pairs.
+    `using` names one of the dot products in `targets/cpu.py`. The sum is exact, unless that one saturates pairs
+    or sums in halves.
     A scalar sum gets all the products, and its factors may then be vectors of bytes.
     """
 
@@ -152,6 +153,9 @@ class DotOp(LowOp):
         pairs = products.reshape(len(sums), -1, 2).sum(2)
         if dot.saturates_pairs:
             pairs = pairs.clip(np.iinfo(np.int16).min, np.iinfo(np.int16).max)
+        if dot.sums_halves:
+            halves = np.ascontiguousarray(sums).view(np.int16) + pairs.reshape(-1).astype(np.int16)
+            return (halves.view(np.int32).reshape(shape_of(self.result)),)
         return ((sums + pairs.sum(1).astype(np.int32)).reshape(shape_of(self.result)),)
 
 

@@ -24,6 +24,9 @@ from .lowering.lower_to_loops import LowerToLoopsPass
 from .lowering.plan_memory import PlanMemoryPass
 from .mla.form_layers import FormLayersPass
 from .mla.map_layers import MapLayersPass
+from .narrow.narrow_weights import NarrowWeightsPass
+from .narrow.round_activations import RoundActivationsPass
+from .narrow.round_weights import RoundWeightsPass
 from .partition.flatten_tuples import FlattenTuplesPass
 from .partition.insert_preprocessing import InsertPreprocessingPass
 from .partition.lift_layers import LiftLayersPass
@@ -50,6 +53,7 @@ QUANTIZE: tuple[type[ModulePass], ...] = (
 )
 
 LOWER: tuple[type[ModulePass], ...] = (
+    RoundWeightsPass,
     InsertPreprocessingPass,
     SetBatchSizePass,
     LiftLayersPass,
@@ -60,6 +64,7 @@ LOWER: tuple[type[ModulePass], ...] = (
     FormLayersPass,
     MapLayersPass,
     ShortenRoundingPass,
+    NarrowWeightsPass,  # Before a dequantize is decomposed, and folded to floats.
     DecomposePass,
     SplitSumsPass,
     RegroupPass,
@@ -69,6 +74,7 @@ LOWER: tuple[type[ModulePass], ...] = (
     FitIntegersPass,
     SplitPaddingPass,
     KeepDenormalsPass,  # Before fusion, which hides from an op what its operands are.
+    RoundActivationsPass,  # Late, as the passes above would spare whatever leads to a rounding.
     FusePass,
     FuseTilesPass,
     AssignLayoutsPass,  # Before mapping: which loops can collapse depends on the strides.

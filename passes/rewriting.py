@@ -71,8 +71,13 @@ def rewrite(module: ModuleOp, *rules: RewritePattern) -> None:
         _apply(main_function(module), rules)
 
 
+def unfused_stages(module: ModuleOp) -> list[CompiledStageOp]:
+    """The stages that become CPU kernels, up to the time when their ops are fused."""
+    compiled = [stage for stage in stages(module) if isinstance(stage, CompiledStageOp)]
+    return [stage for stage in compiled if not any(isinstance(op, KernelOp) for op in stage.walk())]
+
+
 def rewrite_compiled_stages(module: ModuleOp, *rules: RewritePattern) -> None:
-    """Apply rules in the stages that become CPU kernels, up to the time when their ops are fused."""
-    for stage in stages(module):
-        if isinstance(stage, CompiledStageOp) and not any(isinstance(op, KernelOp) for op in stage.walk()):
-            _apply(stage, rules)
+    """Apply rules in the `unfused_stages`."""
+    for stage in unfused_stages(module):
+        _apply(stage, rules)

@@ -35,10 +35,14 @@ class DotProduct:
     """The bytes of each factor that go into one sum."""
     scalar_sums: int | None = None
     """If its sum is in a general register, not in a vector's lane: how many sums those registers have room for."""
+    in_halves: "DotProduct | None" = None
+    """A quicker one for sums that are known to stay small, which `sums_halves`."""
+    sums_halves: bool = False
+    """Whether it keeps two 16-bit sums in each lane, and adds a pair of products to each."""
 
     @property
     def saturates_pairs(self) -> bool:
-        return self.without_saturation is not None
+        return self.without_saturation is not None or self.sums_halves
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,11 @@ class InstructionSet:
     """Whether floats are best rounded by `round_saturating`, and then clamped as integers."""
     is_microcontroller: bool = False
     """Whether memory is so scarce that no speed is worth larger weights or tensors, or a deep stack."""
+
+    @property
+    def converts_float16(self) -> bool:
+        """Whether one instruction widens a vector of float16."""
+        return self.architecture in ("x86_64", "aarch64")
 
     @property
     def stack_bytes(self) -> int:
@@ -110,7 +119,8 @@ _AVX2_BYTES = DotProduct(
     "int8",
     work=2,
     spare_registers=2,
-    without_saturation=DotProduct("vpmaddwd_bytes", "uint8", "int8"),
+    without_saturation=DotProduct("vpmaddwd_bytes", "uint8", "int8", work=3, spare_registers=4),
+    in_halves=DotProduct("vpmaddubsw_halves", "uint8", "int8", work=1.25, spare_registers=1, sums_halves=True),
 )
 _AVX512_WORDS = replace(_AVX2_WORDS, work=2)
 _AVX512_BYTES = replace(_AVX2_BYTES, work=3)
@@ -186,7 +196,7 @@ DOT_PRODUCTS = {
     dot.name: dot
     for isa in INSTRUCTION_SETS.values()
     for quickest in isa.dot_products
-    for dot in (quickest, quickest.without_saturation)
+    for dot in (quickest, quickest.without_saturation, quickest.in_halves)
     if dot is not None
 }
 """Every dot product that IR may name. A name fixes the arithmetic; the cost depends on the instruction set."""
@@ -200,6 +210,11 @@ class Cpu:
     l1_bytes: int
     l2_bytes: int
     costs: CpuCosts = field(default_factory=CpuCosts)
+
+    @property
+    def streams(self) -> int:
+        """From how many places a product of one row reads its weights at once. Each takes up to four registers."""
+        return min(self.costs.memory_streams, self.isa.registers // 4)
 
     def work_per_product(self, itemsize: int) -> float:
         """The time of one vector's products of integers of this size, where a float multiply-add takes 1."""

@@ -76,6 +76,8 @@ class CpuCosts:
     """How fast the second cache fills."""
     memory_bytes_per_cycle: float = 4.5
     """How fast data arrives that is read once in a run, such as weights."""
+    memory_streams: int = 8
+    """From how many distant places a core must read at once to get all of its memory bandwidth."""
     l1_exposed_share: float = 0.03
     """The share of the first cache's filling time that no amount of arithmetic hides."""
     product_l1_bytes_per_cycle: float = 20

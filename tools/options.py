@@ -167,6 +167,12 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
         default="speed",
         help="size does without what enlarges the weights, and exact without what changes rounding",
     )
+    add("--weights", choices=("int4", "int8"), help="round the large matrices of float weights, in blocks of 32")
+    add(
+        "--activations",
+        choices=("int8", "float"),
+        help="what multiplies 4-bit and 8-bit weights (default: int8 where accuracy_level is 4, else float)",
+    )
     add("--tune", action="store_true", help="time each layer's best few mappings here, and remember the quickest")
     add("--cc", metavar="COMMAND", help="the C compiler (default: $CC, then cc)")
     add(
@@ -210,6 +216,8 @@ def compile_options(args: argparse.Namespace) -> dict[str, Any]:
         "frame": args.frame,
         "max_memory": args.max_memory,
         "optimize": args.optimize,
+        "weights": args.weights,
+        "activations": args.activations,
         "tune": args.tune,
         "cc": args.cc,
         "op_debug_level": args.op_debug_level,

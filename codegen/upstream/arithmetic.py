@@ -196,6 +196,10 @@ def dot_product(writer: FunctionWriter, dot: DotProduct, sums: Value, activation
         limits = np.iinfo(np.int16)
         totals = writer.apply("arith.maxsi", totals, writer.constant(limits.min, totals.type))
         totals = writer.apply("arith.minsi", totals, writer.constant(limits.max, totals.type))
+    if dot.sums_halves:
+        type = MlirType(np.dtype(np.int16), totals.type.width)
+        halves = writer.apply("arith.addi", writer.convert("vector.bitcast", sums, type), cast(writer, totals, type))
+        return writer.convert("vector.bitcast", halves, sums.type)
     while totals.type.width > sums.type.width:
         totals = _add_neighbours(writer, totals)
     return writer.apply("arith.addi", sums, totals)

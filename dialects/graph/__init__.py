@@ -7,6 +7,7 @@ from xdsl.ir import Dialect
 
 from ..common.numbers import BlobAttr, IntAttr, IntsAttr, NumberAttr, SizeAttr, SizeListAttr, WordAttr
 from ..common.tensors import SizesAttr
+from .blocked import BlockedDotOp, BlockedMatmulOp
 from .builder import GraphBuilder
 from .composite import CompositeOp, DequantizeOp, QuantizeOp, SoftmaxOp
 from .control import IfOp, LoopOp
@@ -44,6 +45,7 @@ Graph = Dialect(
         *(ReshapeOp, TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp),
         *(WinogradInputOp, WinogradOutputOp, StrassenInputOp, StrassenOutputOp),
         *(MatmulOp, ConvOp, ReduceOp, PoolOp),
+        *(BlockedMatmulOp, BlockedDotOp),
         *(SoftmaxOp, QuantizeOp, DequantizeOp),
         *(RequantizeOp, LookupOp, VectorOp, ObservedOp),
         *(ScatterOp, ArgsortOp, CumulateOp, SuppressOp),

@@ -10,6 +10,8 @@ from xdsl.dialects.builtin import LocationAttr, UnknownLoc
 from xdsl.ir import Operation, SSAValue
 
 from ...algebra.sizes import OpenSize, Size, dims_in
+from ...algebra.streams import streams_of
+from ..common.attributes import layout_of
 from ..common.tensors import Array, bounds_of, dtype_of, is_open, rank_of, room_of, size_of, sizes_of
 from .elementwise import ELEMENTWISE_OPS, CastOp
 from .movement import BroadcastOp, ConcatOp, GatherOp, PadOp, Pick, ReshapeOp, SliceOp, TransposeOp
@@ -21,6 +23,11 @@ FOLDED_ELEMENTS = 1 << 16
 """Folding may grow the constants by this much, so that a broadcast of one number stays one number."""
 
 
+def is_streamed(value: SSAValue) -> bool:
+    """Whether a value is weights in their stored form, which kernels read as it is."""
+    return isinstance(value.owner, ConstantOp) and streams_of(layout_of(value)) > 0
+
+
 def folded(op: Primitive) -> Array | None:
     """The op's result, if it is known at compile time and worth storing."""
     if is_open(op.result):
@@ -30,7 +37,7 @@ def folded(op: Primitive) -> Array | None:
     if isinstance(op, ReducingOp) and not room_of(op.inputs[0]):  # A reduction of nothing needs no data.
         return op.evaluate(*(np.zeros(bounds_of(value), dtype_of(value)) for value in op.inputs))
     arrays = [array for array in map(constant_value, op.inputs) if array is not None]
-    if len(arrays) < len(op.inputs) or dims_in(op.size_settings):
+    if len(arrays) < len(op.inputs) or dims_in(op.size_settings) or any(map(is_streamed, op.inputs)):
         return None
     if size_of(op.result) > sum(array.size for array in arrays) + FOLDED_ELEMENTS:
         return None

@@ -191,6 +191,8 @@ class Estimator:
         weights = self._large_weights
         if weights is None:
             return None
+        if self.problem.streams and self.tile.row is None:
+            return len(loops) - 1 if loops else None
         sharing = max((depth for depth, loop in enumerate(loops) if not weights.uses(loop.axis)), default=0)
         depth = max((depth for depth in range(sharing) if weights.uses(loops[depth].axis)), default=None)
         if depth is None or any(loop.axis == self.tile.lane for loop in loops[depth + 1 :]):
@@ -203,9 +205,14 @@ class Estimator:
         if self.tile.slides:
             return None
         slices = prod(count for name, count in self.problem.parts if name in (self.tile.lane or ()))
-        least = self.cpu.l2_bytes * self.costs.prefetch_weights_above
+        least = 0 if self.problem.streams else self.cpu.l2_bytes * self.costs.prefetch_weights_above
         packed = (factor for factor in self.problem.factors if factor.is_packable)
-        return next((factor for factor in packed if factor.total_bytes * slices > least), None)
+        large = (factor for factor in packed if factor.total_bytes * slices > least)
+        return (
+            max(large, key=lambda factor: factor.total_bytes, default=None)
+            if self.problem.streams
+            else next(large, None)
+        )
 
     @cached_property
     def _register_loops(self) -> list[Loop]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...algebra.space import Read
+from ...algebra.space import SIGNED_DOT, UNSIGNED_DOT, Apply, Formula, Literal, PartialSum, Read
 from ...targets.cpu import DotProduct, InstructionSet
 
 MAX_SAFE_PAIR = 128
@@ -16,6 +16,33 @@ def dot_product_for(activations: Read, weights: Read, isa: InstructionSet) -> Do
     """The instruction that takes factors of these types. The mapper and the lowering both ask here, so they agree."""
     types = (activations.dtype.name, weights.dtype.name)
     return next((dot for dot in isa.dot_products if (dot.activations, dot.weights) == types), None)
+
+
+def partial_sum_dot(node: PartialSum, isa: InstructionSet) -> DotProduct | None:
+    """The quickest instruction that is exact for the terms of a partial sum, if they are dot products of bytes."""
+    dot, functions = isa.byte_dot, {term.function if isinstance(term, Apply) else None for term in node.terms}
+    if dot is None or dot.scalar_sums:
+        return None
+    if functions == {SIGNED_DOT}:
+        return dot if dot.activations == "int8" else None
+    if functions != {UNSIGNED_DOT}:
+        return None
+    greatest = max(_greatest_byte(term.parts[0]) for term in node.terms)
+    greatest_pair, limit = 2 * greatest * -np.iinfo(np.int8).min, np.iinfo(np.int16).max
+    if dot.activations == "int8":
+        return dot if greatest <= np.iinfo(np.int8).max else None
+    if dot.in_halves is not None and greatest_pair * node.size * len(node.terms) <= limit:
+        return dot.in_halves
+    return dot.without_saturation if dot.saturates_pairs and greatest_pair > limit else dot
+
+
+def _greatest_byte(word: Formula) -> int:
+    """A bound on a word's bytes, read as unsigned."""
+    match word:
+        case Apply(function="and", arguments=(_, Literal(value=mask))):
+            return max(np.int32(mask).tobytes())
+        case _:
+            return np.iinfo(np.uint8).max
 
 
 def is_pair_safe(weights: NDArray[Any]) -> bool:

@@ -1,20 +1,21 @@
 """An iteration space as a CPU sees it: axes to loop over, and accesses to memory."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from ...algebra.index import Atom, Index, Quotient, Remainder, Variable
+from ...algebra.index import Atom, Index, Quotient, Remainder, Variable, ravel
 from ...algebra.layout import Layout
 from ...algebra.rounding import ceil_div
 from ...algebra.schedule import Axis
 from ...algebra.space import Apply, Guard, Lookup, Position, Read, Space, dot_factors, reads
+from ...algebra.streams import streams_of
 from ...algebra.winograd import MAX_PLANES
 from ...targets.cpu import Cpu, DotProduct, InstructionSet
 from .access import Extents, MemoryAccess
 from .integers import dot_product_for
-from .vectors import lanes_of, work
+from .vectors import lanes_of, streamed_work, work
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Problem:
     """Extents that a product's register tile must divide, if its lanes lie along that dimension."""
     apart: frozenset[str] = frozenset()
     """Dimensions that an outer loop may cut, so that they do not run on from the one before them."""
+    streams: int = 0
+    """The number of streams that a product's weights lie in, if they do."""
+    unpacking_work: float = 0
+    """Instruction slots for one vector of such weights in one step, which the rows of a register tile share."""
+    partial_terms: int = 0
+    """The terms of the partial sum in each step, if there is one."""
 
     @staticmethod
     def of(
@@ -67,14 +74,18 @@ class Problem:
         lanes, variables = lanes_of(space, cpu.isa), _variables(space, parallel)
 
         factors = reads(space.reduction.body) if space.reduction else []
+        streamed = [read for read in factors if streams_of(layout(read.operand))]
         accesses: list[MemoryAccess] = []
         for read in space.reads:
             indices = tuple(index.substitute(variables) for index in read.indices)
             offset, is_reduced = layout(read.operand).offset(indices), read in factors
+            if read in streamed:  # Its panels are one vector wide, and suit any tile.
+                offset = ravel(indices, layout(read.operand).padded_shape)
             if is_reduced:
                 offset, groups = _without_groups(offset, space, lanes)
                 panels |= groups
             is_packable = is_reduced and is_constant(read.operand) and packed_axes(space, read) is not None
+            is_packable = is_packable or read in streamed
             accesses.append(MemoryAccess(indices, offset, read.dtype.itemsize, is_packable, is_reduced))
         for counted in (node.index.substitute(variables) for node in space.nodes if isinstance(node, Position)):
             accesses.append(MemoryAccess((counted,), counted, 1, is_packable=False, is_reduced=False))
@@ -85,7 +96,7 @@ class Problem:
         inner_work = work(space.reduction.body, cpu.costs) if space.reduction else 0
         is_multiply_add = _is_product(space) and space.body.dtype.kind == "f"
         dot, dot_lanes = _dot_product(space, cpu, lanes)
-        return Problem(
+        problem = Problem(
             cpu=cpu,
             parallel=tuple((name, size) for name, size in parallel.items() if size != 1),
             reduced=tuple((name, size) for name, size in space.reduced.items() if size != 1),
@@ -101,6 +112,17 @@ class Problem:
             result_bytes=result.span * itemsize,
             parts=tuple(parts.items()),
             panels=frozenset(panels),
+        )
+        if not streamed:
+            return problem
+        step_work, unpacking_work = streamed_work(space, streamed, cpu)
+        inner = space.partial_sum
+        return replace(
+            problem,
+            streams=streams_of(layout(streamed[0].operand)),
+            step_work=step_work,
+            unpacking_work=unpacking_work,
+            partial_terms=0 if inner is None else inner.size * len(inner.terms),
         )
 
     @cached_property

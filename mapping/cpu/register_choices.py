@@ -12,6 +12,9 @@ MAX_PRODUCT_ROWS = 16
 MAX_PRODUCT_STEPS = 4
 MAX_BODY = 56
 """The most multiply-adds in one piece of straight code. More only cost time in the C compiler."""
+MAX_BLOCKED_VECTORS = 4
+UNPACKING_REGISTERS = 3
+"""A mask, a broadcast factor and a product. Each vector of a blocked tile also holds its words, and their codes."""
 MAX_LANEWISE_VECTORS = 4
 MAX_LANEWISE_ROWS = 14
 MAX_SHORT_AXIS = 9
@@ -25,6 +28,9 @@ def register_tiles(problem: Problem) -> Iterator[RegisterTile]:
     axes = (*parallel, *reduced)
     if problem.periods and not reduced:
         yield _transform(problem, axes)
+        return
+    if problem.streams and reduced and parallel and _is_streamed_along(problem, parallel[-1]):
+        yield from _streamed_products(problem, parallel[-1], reduced)
         return
     for lane in [*reversed(parallel[-2:]), *reduced[-1:], None]:
         if not reduced:
@@ -96,6 +102,29 @@ def _outer_products(problem: Problem, lane: Axis, reduced: list[Axis]) -> Iterat
                 if not problem.cpu.isa.hoists_loads:  # There, each further step would need registers of its own.
                     steps = _unrolled_steps(problem.size(step) // dot, rows * vectors)
                 yield RegisterTile(axes, lane, problem.lanes, vectors, row, rows, step, steps, dot)
+
+
+def _is_streamed_along(problem: Problem, lane: Axis) -> bool:
+    """Whether the weights vary along an axis, and nothing else in the reduction does."""
+    return all(factor.uses(lane) == factor.is_packable for factor in problem.factors)
+
+
+def _streamed_products(problem: Problem, lane: Axis, reduced: list[Axis]) -> Iterator[RegisterTile]:
+    """Outer products of weights in streams. One row waits for memory, and so reads from every stream at once."""
+    step, row = reduced[-1], _row_axes(problem, lane)[-1]
+    axes = _axes_with_row(problem, row, reduced)
+    most_vectors = ceil_div(problem.size(lane), problem.lanes)
+    if row is None:
+        steps = 1 if problem.partial_terms else min(MAX_PRODUCT_STEPS, problem.size(step))
+        yield RegisterTile(axes, lane, problem.lanes, min(problem.streams, most_vectors), step=step, steps=steps)
+    elif not problem.partial_terms:
+        yield from _outer_products(problem, lane, reduced)
+    else:
+        # The partial sums stay in registers. The others are touched once a step, so the stack will do for them.
+        for vectors in range(1, min(most_vectors, MAX_BLOCKED_VECTORS) + 1):
+            rows_that_fit = (problem.registers - UNPACKING_REGISTERS) // vectors - 2
+            for rows in range(1, min(max(1, rows_that_fit), _most_rows(problem, row)) + 1):
+                yield RegisterTile(axes, lane, problem.lanes, vectors, row, rows)
 
 
 def _dot_steps(problem: Problem, lane: Axis, step: Axis) -> int:

@@ -107,13 +107,15 @@ def _body_cycles(problem: Problem, tile: RegisterTile, rows: int, vectors: int) 
     """One pass through the straight code, which is bound by arithmetic, loads, issue or the sums' latency."""
     costs = problem.cpu.costs
     step_work = problem.dot.work if problem.dot and tile.dot > 1 else problem.step_work
-    work = rows * vectors * tile.steps * step_work
+    work = (rows * step_work + problem.unpacking_work) * vectors * tile.steps
     loads = sum(_load_slots(problem, tile, access, rows, vectors) for access in problem.factors)
+    if problem.partial_terms:  # Each term loads a number for each row, and few of the other loads repeat.
+        loads = problem.partial_terms * rows + len(problem.factors) * vectors
     cycles = max(
         work / costs.ports,
         loads / costs.ports,
         (work + loads + costs.loop_slots) / costs.issue_width,
-        tile.steps * costs.latency_cycles,
+        tile.steps * max(1, problem.partial_terms) * costs.latency_cycles,
     )
     cycles += loads * costs.load_drag_cycles
     if problem.cpu.isa.hoists_loads:

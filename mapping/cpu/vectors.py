@@ -1,8 +1,11 @@
 """How a formula uses a processor's vectors."""
 
-from ...algebra.space import Apply, Formula, Lookup, Space
-from ...targets.cpu import InstructionSet
+from collections.abc import Collection
+
+from ...algebra.space import Apply, Formula, Lookup, Read, Space, reads
+from ...targets.cpu import Cpu, InstructionSet
 from ...targets.cpu_costs import CpuCosts
+from .integers import partial_sum_dot
 
 FEW_CHANNELS = 4
 """A product can read up to this many channels from separate planes, with one load each."""
@@ -25,3 +28,23 @@ def _lane_bytes(node: Formula) -> int:
 def work(formula: Formula, costs: CpuCosts) -> float:
     """The instruction slots that one vector of a formula takes, without its loads."""
     return sum(costs.slots(node.function) for node in formula.walk() if isinstance(node, Apply))
+
+
+def streamed_work(space: Space, weights: Collection[Read], cpu: Cpu) -> tuple[float, float]:
+    """The slots in one step of a product: for each vector of sums, and for unpacking each vector of its weights."""
+    assert space.reduction is not None
+    inner = space.partial_sum
+    repeated = {node for term in inner.terms for node in term.walk()} if inner else set[Formula]()
+    dot = partial_sum_dot(inner, cpu.isa) if inner else None
+    own = shared = 0.0
+    for node in space.reduction.body.walk():
+        if not isinstance(node, Apply) or node.function == "bitcast":
+            continue
+        slots = dot.work if dot and inner and node in inner.terms else cpu.costs.slots(node.function)
+        if inner and node in repeated:
+            slots *= inner.size
+        if all(read in weights for read in reads(node)):
+            shared += slots
+        else:
+            own += slots
+    return own, shared

@@ -22,6 +22,7 @@ from ...algebra.strassen import is_balanced, right_factors
 from ...dialects.common.module import target_of
 from ...dialects.common.tensors import shape_of, size_of
 from ...dialects.graph import ElementwiseOp, GraphBuilder, MatmulOp, ReshapeOp, constant_value
+from ...dialects.graph.builder import is_streamed
 from ...dialects.graph.strassen import StrassenInputOp, StrassenOutputOp
 from ...mapping.cpu.strassen import is_worthwhile
 from ..goals import Goal
@@ -84,7 +85,7 @@ class StrassenPass(ModulePass):
         @rule(MatmulOp)
         def use_strassen(product: MatmulOp, build: GraphBuilder) -> SSAValue | None:
             x, weights = product.inputs[0], constant_value(product.inputs[1])
-            if weights is None or weights.dtype != np.float32 or weights.ndim != 2:
+            if weights is None or weights.dtype != np.float32 or weights.ndim != 2 or is_streamed(product.rhs):
                 return None
             rows, depth = prod(product.shape[:-1]), len(weights)
             if not is_worthwhile(product.shape, depth, cpu) or not is_balanced(weights):

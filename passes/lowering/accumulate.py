@@ -1,32 +1,29 @@
-"""The loops of a reduction: its accumulators, their updates, and the prefetches that go with them."""
+"""The loops of a reduction: its accumulators, and their updates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from ...algebra.index import Index, ravel
 from ...algebra.regions import Span, ranging
-from ...algebra.rounding import ceil_div, round_up
+from ...algebra.rounding import round_up
 from ...algebra.schedule import Tag
-from ...algebra.space import Apply, Formula, Literal, Read, Reduce, dot_factors, identity, reads
-from ...dialects import apu, loop
+from ...algebra.space import Apply, DType, Formula, Literal, Read, Reduce, dot_factors, identity, reads
+from ...dialects import apu
 from ...dialects.common.functions import apply
 from ...dialects.common.numbers import WordAttr
 from ...dialects.common.tensors import size_of
 from ...errors import MappingError
-from ...targets.cpu import CACHE_LINE, DOT_BYTES, DotProduct
+from ...targets.cpu import DOT_BYTES, DotProduct
 from .builder import Lanes, value_type
 from .dot import dot_instruction
 from .elements import LANE, Elements, Point
-from .walk import LoopTile, Trip, Walker
+from .prefetch import prefetch_weights
+from .walk import LoopTile, Walker
 
-MAX_PREFETCHES = 8
-OPEN_PREFETCH_TRIPS = 4
-"""A loop whose count varies has asked for all of the next weights after so many trips, as it may have no more."""
 INT32 = np.dtype(np.int32)
 
 
@@ -85,7 +82,9 @@ class Accumulation:
             return None
         return dot_instruction(self.elements.isa, *factors)
 
-    def _new_sums(self, depths: Sequence[int], tile: LoopTile, initial: Callable[[LoopTile], SSAValue]) -> Sums:
+    def _new_sums(
+        self, depths: Sequence[int], tile: LoopTile, initial: Callable[[LoopTile], SSAValue], dtype: DType | None = None
+    ) -> Sums:
         """Accumulators for the results that the loops at these depths visit in a tile, set to their first values."""
         parallel = self.walker.parallel(depths)
         loops = [self.loops[depth] for depth in parallel]
@@ -99,7 +98,7 @@ class Accumulation:
         elif self.width > 1:
             shape[-1] = round_up(shape[-1], self.width)
             is_aligned = all(step.tile % self.width == 0 for step in loops[:-1] if step.name == axes[-1])
-        sums = Sums(self.build.buffer(shape, self.reduction.dtype, name="sums"), ravel(at, shape), is_aligned)
+        sums = Sums(self.build.buffer(shape, dtype or self.reduction.dtype, name="sums"), ravel(at, shape), is_aligned)
         self.walker.walk(parallel, tile, lambda inner: self._store(sums, inner, initial(inner)))
         return sums
 
@@ -187,8 +186,8 @@ class Accumulation:
             sum = self._plain_step(sum, replace(tile, spans=tile.spans | {axis: Span(group.start + step, 1)}))
         return sum
 
-    def _plain_step(self, sum: SSAValue, tile: LoopTile) -> SSAValue:
-        """The sum with one more term."""
+    def _plain_step(self, sum: SSAValue, tile: LoopTile, given: Mapping[Formula, SSAValue] | None = None) -> SSAValue:
+        """The sum with one more term, of which some parts may be `given`."""
         point, body = tile.point(), self.reduction.body
         old = Formula(self.reduction.dtype)
         is_product = isinstance(body, Apply) and (self.reduction.function, body.function) == ("add", "mul")
@@ -196,7 +195,7 @@ class Accumulation:
             formula = apply("fma", *body.parts, old)
         else:
             formula = apply(self.reduction.function, old, body)
-        new = self.elements.value(formula, replace(point, given={old: sum}))
+        new = self.elements.value(formula, replace(point, given={old: sum, **(given or {})}))
         if self._sums_across_lanes and tile.lanes.are_partial:
             return self.build.apply("select", self.build.mask(tile.lanes), new, sum)
         return new
@@ -250,31 +249,4 @@ class Accumulation:
         return sums
 
     def _prefetch(self, tile: LoopTile) -> None:
-        """Ask for this step's share of the packed weights that the prefetching loop's next iteration reads."""
-        depth = next((depth for depth, step in enumerate(self.loops[: len(tile.trips)]) if step.prefetches), None)
-        operands = reads(self.reduction.body)
-        if depth is None or not operands:
-            return
-        ahead, spans, weights = self.loops[depth], tile.trips[depth].spans, operands[-1]
-        offset = self.elements.offset_of(weights)
-        anywhere = offset.substitute({axis: span.anywhere(axis) for axis, span in spans.items()})
-        _, touched = anywhere.partition(map(ranging, spans))
-        starts = {axis: span.start for axis, span in spans.items()}
-        following = offset.substitute(starts | {ahead.name: starts[ahead.name] + ahead.tile})
-
-        numbers, counts = _prefetching_trips(tile.trips[depth + 1 :])
-        share = ceil_div(touched.high - touched.low + 1, prod(counts))
-        first = following + ravel(numbers, counts) * share
-        buffer = self.elements.sources[weights.operand].buffer
-        for line in range(0, share, CACHE_LINE // weights.dtype.itemsize)[:MAX_PREFETCHES]:
-            self.build.insert(self.build.indexed(loop.PrefetchOp, [buffer], first + line))
-
-
-def _prefetching_trips(trips: Sequence[Trip]) -> tuple[list[Index], list[int]]:
-    """The iteration of each of some loops, and their counts, as far as they share out the prefetches."""
-    numbers, counts = [trip.number for trip in trips], [trip.count for trip in trips]
-    varying = [position for position, trip in enumerate(trips) if trip.varies]
-    for position in varying:
-        counts[position] = min(counts[position], OPEN_PREFETCH_TRIPS if position == varying[-1] else 1)
-        numbers[position] = numbers[position].at_most(counts[position] - 1)
-    return numbers, counts
+        prefetch_weights(self.reduction, self.walker, self.elements, tile)

@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from ...algebra.index import Index
 from ...algebra.layout import Layout
 from ...algebra.lazy import lazy
-from ...algebra.space import Apply, Formula, Guard, Literal, Lookup, Position, Read, Reduce, indices_of
+from ...algebra.space import Apply, Formula, Guard, Literal, Lookup, PartialSum, Position, Read, Reduce, indices_of
 from ...dialects.common.tensors import dtype_of
 from ...errors import ModelError
 from ...targets.cpu import InstructionSet
@@ -138,7 +138,7 @@ class Elements:
         """The variables that a value depends on, so that points which agree in them share it; None if it is `given`."""
         if formula not in self._axes:
             parts = [self._axes_of(part) for part in formula.parts]
-            if type(formula) in (Formula, Reduce) or None in parts:
+            if type(formula) in (Formula, Reduce, PartialSum) or None in parts:
                 self._axes[formula] = None
             else:
                 own = frozenset(name for index in indices_of(formula) for name in self._over_axes(index).variables)
@@ -177,6 +177,8 @@ class Elements:
                 return self._guard(formula, point)
             case Lookup():
                 return self._lookup(formula, point)
+            case PartialSum():
+                return self._partial_sum(formula, point)
             case _:
                 raise ModelError("a kernel has a second reduction: an op whose formula reduces must be a ReducingOp")
 
@@ -231,6 +233,15 @@ class Elements:
         size = lookup.size if lookup.extent is None else lookup.extent
         index = self.build.lookup(self.value(lookup.position, point), size)
         return self.value(lookup.body, replace(point, indices={**point.indices, lookup.variable: index}))
+
+    def _partial_sum(self, node: PartialSum, point: Point) -> SSAValue:
+        """One term after another, which is the fallback where there is no register tile."""
+        total = self.value(node.start, point)
+        for position in range(node.size):
+            inner = replace(point, indices={**point.indices, node.variable: Index.of(position)})
+            for term in node.terms:
+                total = self.build.apply("add", total, self.value(term, inner))
+        return total
 
     def _varies(self, formula: Formula, point: Point) -> bool:
         """Whether the value may differ between lanes."""

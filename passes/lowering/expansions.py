@@ -6,10 +6,12 @@ unless its kernel keeps denormals.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
-from ...algebra.space import Apply, DType, Formula, Literal
+from ...algebra.codes import BYTE_BITS, WORD_BITS
+from ...algebra.space import SIGNED_DOT, UNSIGNED_DOT, Apply, DType, Formula, Literal
 from ...dialects.common.functions import BOOL, CONVERSIONS, apply
 from ...targets.cpu import InstructionSet
 
@@ -121,6 +123,19 @@ def _cast(x: Formula, dtype: DType) -> Formula | None:
     return None
 
 
+def _byte_dot(first: Formula, second: Formula, is_signed: bool) -> Formula:
+    """The sum of the products of two words' bytes. `is_signed` is about those of the first."""
+
+    def byte(word: Formula, bit: int, is_signed: bool) -> Formula:
+        highest = WORD_BITS - BYTE_BITS
+        signed = apply("shift_right", apply("shift_left", word, highest - bit), highest)
+        return signed if is_signed else apply("and", signed, 0xFF)
+
+    bits = range(0, WORD_BITS, BYTE_BITS)
+    products = [apply("mul", byte(first, bit, is_signed), byte(second, bit, True)) for bit in bits]
+    return reduce(partial(apply, "add"), products)
+
+
 def _is_small_whole(limit: Literal) -> bool:
     return float(limit.value).is_integer() and abs(limit.value) <= 2**_MANTISSA_BITS
 
@@ -154,6 +169,8 @@ def expand(formula: Apply, isa: InstructionSet, keeps_denormals: bool) -> Formul
             return _extreme(function, *arguments)
         case "round_to_int" if isa.has_saturating_rounding:
             return _round_saturating(*arguments)
+        case _ if function in (UNSIGNED_DOT, SIGNED_DOT):
+            return _byte_dot(arguments[0], arguments[1], function == SIGNED_DOT)
         case "abs":
             return _absolute(*arguments)
         case "exp" if keeps_denormals and formula.dtype == FLOAT:

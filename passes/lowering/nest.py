@@ -9,7 +9,7 @@ from ...algebra.index import Index, unravel
 from ...algebra.regions import Span
 from ...algebra.schedule import Axis
 from ...algebra.sizes import Size, as_index, product
-from ...algebra.space import reads
+from ...algebra.space import Reduce, reads
 from ...dialects import loop
 from ...dialects.common.tensors import dtype_of
 from ...dialects.kernel import KernelOp
@@ -20,6 +20,7 @@ from .accumulate import Accumulation
 from .border import fill_border
 from .builder import LoopBuilder
 from .elements import Elements, Point, Source
+from .partial_sums import NestedAccumulation
 from .walk import LoopTile, Walker
 
 
@@ -142,7 +143,12 @@ class Nest:
         else:
             if self.walker.loops[-1].prefetches:
                 self._prefetch_results(depths, tile, indices)
-            Accumulation(reduction, self.walker, self.elements).run(depths, tile, self.space.body, store)
+            self._accumulation(reduction).run(depths, tile, self.space.body, store)
+
+    def _accumulation(self, reduction: Reduce) -> Accumulation:
+        if (inner := self.space.partial_sum) is not None:
+            return NestedAccumulation(reduction, inner, self.walker, self.elements)
+        return Accumulation(reduction, self.walker, self.elements)
 
     def _prefetch_results(self, depths: Sequence[int], tile: LoopTile, indices: tuple[Index, ...]) -> None:
         """Ask for the cache lines that the epilogue will write and read, so that they arrive during the reduction."""

@@ -37,7 +37,9 @@ from ...dialects.graph import (
     ReducingOp,
     ReshapeOp,
     ViewOp,
+    splat_value,
 )
+from ...dialects.graph.builder import is_streamed
 from ...dialects.graph.integer import is_byte
 from ...dialects.graph.winograd import TransformOp
 from ...dialects.kernel import KernelOp
@@ -50,6 +52,7 @@ MAX_INDEX_OPERATIONS = 24
 """The most divisions in the indices of one read. Each reshape between two transposes can double them."""
 MAX_PLACES = 8
 """The most elements of an op that a kernel computes for one result. In a chain of diamonds they would multiply."""
+MAX_UNPACKING_OPS = 4
 
 
 class Reuse(IntEnum):
@@ -101,6 +104,14 @@ def _widens(op: Operation) -> bool:
     return isinstance(op, CastOp) and dtype_of(op.inputs[0]).itemsize < dtype_of(op.result).itemsize
 
 
+def _unpacks_weights(op: object, depth: int = MAX_UNPACKING_OPS) -> bool:
+    """Whether an op only widens or views weights in their stored form, which is to be done as they are loaded."""
+    if not isinstance(op, ViewOp | ElementwiseOp) or depth == 0:
+        return False
+    varying = [value for value in op.inputs if splat_value(value) is None]
+    return len(varying) == 1 and (is_streamed(varying[0]) or _unpacks_weights(varying[0].owner, depth - 1))
+
+
 def _anchors(ops: list[Computation]) -> dict[Operation, Operation]:
     """For each op that could be in the epilogue of a reduction, the latest such reduction."""
     anchors: dict[Operation, Operation] = {}
@@ -147,6 +158,8 @@ def _stays_simple(view: ViewOp, reading: Reading) -> bool:
 def _can_join(op: Computation, readings: list[Reading], anchor: Operation | None) -> bool:
     """Whether the kernels that read an op can compute it themselves. `anchor` is the reduction that the op follows."""
     places = Counter(reading.group for reading in readings)
+    if places and _unpacks_weights(op):
+        return True
     if not places or any(len(group.ops) >= MAX_OPS or count > MAX_PLACES for group, count in places.items()):
         return False
     if not op.inputs:

@@ -25,7 +25,8 @@ from ...dialects.common.module import add_notice, target_of
 from ...dialects.common.numbers import IntsAttr
 from ...dialects.common.tensors import bounds_of, dtype_of, is_open
 from ...dialects.graph import ConstantOp, MatmulOp
-from ...dialects.kernel import CompiledStageOp, KernelOp
+from ...dialects.graph.builder import is_streamed
+from ...dialects.kernel import CompiledStageOp, KernelOp, value_of
 from ...mapping.cpu.fusion import Part, best_tiling, shared_reads
 from ...targets.cpu import ALIASING_BYTES, Cpu
 from .clusters import MAX_PRODUCERS, TILE, Cluster, pads_of, readers_of
@@ -69,6 +70,12 @@ class _Clustering:
         parts = [[self.parts[member] for member in cluster.kernels] for cluster in clusters]
         return cycles + shared_reads(parts, self.cpu)
 
+    def _is_best_alone(self, kernel: KernelOp) -> bool:
+        """Whether a kernel streams its weights, which tiles would read again, for a result that stays in cache."""
+        part = self.parts[kernel]
+        streams = part.space.reduction is not None and any(is_streamed(value_of(read)) for read in part.operands)
+        return streams and part.bytes <= self.cpu.l2_bytes
+
     def try_merging(self, kernel: KernelOp) -> None:
         """Nest a kernel in its readers, if the estimate falls."""
         if self.clusters[kernel].root is not kernel:
@@ -78,6 +85,8 @@ class _Clustering:
         if not 1 < len(merged) <= MAX_PRODUCERS + 1 or frozenset(clusters) in self._tried:
             return
         self._tried.add(frozenset(clusters))
+        if any(map(self._is_best_alone, merged)):
+            return
         *producers, root = (self.parts[member] for member in merged)
         tiling = best_tiling(root, producers, self.cpu)
         if tiling.held > self.cpu.l2_bytes and any(is_open(member.result) for member in merged):

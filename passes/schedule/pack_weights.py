@@ -23,6 +23,7 @@ from ...dialects.common.attributes import with_layout
 from ...dialects.common.module import target_of
 from ...dialects.common.tensors import shape_of
 from ...dialects.graph import ConstantOp
+from ...dialects.graph.builder import is_streamed
 from ...dialects.kernel import KernelOp, value_of
 from ...mapping.cpu.problem import packed_axes
 from ...mapping.cpu.vectors import lanes_of
@@ -105,7 +106,9 @@ def _pack(kernel: KernelOp, mapping: Mapping, isa: InstructionSet) -> None:
     packing = _Packing(kernel, space, mapping, lanes_of(space, isa), group_bytes)
     for read in reads(space.reduction.body):
         weights = value_of(read)
-        if isinstance(weights.owner, ConstantOp) and (names := packed_axes(space, read)) is not None:
+        if not isinstance(weights.owner, ConstantOp) or is_streamed(weights):
+            continue
+        if (names := packed_axes(space, read)) is not None:
             _lay_out(weights.owner, packing.layout(names, shape_of(weights), read.dtype.itemsize), kernel)
 
 

@@ -32,6 +32,7 @@ from ...dialects.graph import (
     constant_value,
     splat_value,
 )
+from ...dialects.graph.blocked import BlockedOp
 
 
 class Need(Flag):
@@ -185,6 +186,8 @@ def _passed_back(use: Use, disturbance: Disturbance) -> Need:
     op = use.operation
     if isinstance(op, ContractionOp):
         return Need.EVERYTHING if may_be_exact(op) else Need.NEAR_ZERO
+    if isinstance(op, BlockedOp):
+        return Need.NEAR_ZERO
     return Need.LAST_BIT if _leaves_zero(op, disturbance) else Need.EVERYTHING
 
 

@@ -1,6 +1,7 @@
 """com.microsoft's GatherBlockQuantized: an embedding table in few bits, with a scale for each block of a row.
 
-The rows are picked first and dequantized after, so the table never becomes floats.
+The table never becomes floats. A constant matrix is dequantized as a product's weights are, so that `narrow-weights`
+can store the two as one. From any other, the rows are picked first and dequantized after.
 """
 
 from math import prod
@@ -8,13 +9,17 @@ from math import prod
 import numpy as np
 from xdsl.ir import SSAValue
 
+from ....algebra.codes import GROUP_SIZES
 from ....algebra.rounding import ceil_div
 from ....dialects.common.tensors import dtype_of, rank_of, shape_of
+from ....dialects.graph import constant_value
+from ....dialects.graph.integer import is_byte
 from ..context import Context, axis_of, check
 from ..idioms import along, take, widen
 from ..registry import MICROSOFT, operator
+from .few_bits import unpacked
 from .indexing import from_front
-from .quantized import fitted, unpacked
+from .quantized import dequantized_blocks, fitted
 
 
 def _unpacked_rows(g: Context, packed: SSAValue, count: int, bits: int) -> SSAValue:
@@ -59,6 +64,18 @@ def gather_block_quantized(
     indices = from_front(g, g.cast(indices, np.int64), length)
     is_inside = g.apply("and", g.apply("less_equal", 0, indices), g.apply("less", indices, length))
     indices = g.apply("select", is_inside, indices, 0)
+    is_known = all(constant_value(x) is not None for x in (table, scales, zeros) if x is not None)
+    is_matrix = (rank, gather_axis, quantize_axis) == (2, 0, 1) and block_size % GROUP_SIZES[-1] == 0
+    if is_known and is_matrix and is_byte(table):
+        if is_packed:
+            table = _unpacked_rows(g, table, shape[-1], bits)
+        if zeros is None:
+            zeros = g.constant(2 ** (bits - 1) if is_bytes else 0, dtype_of(table))
+        elif is_packed:
+            zeros = _unpacked_rows(g, zeros, blocked_shape[-1], bits)
+        rows = take(g, dequantized_blocks(g, table, widen(g, scales), zeros, 1, block_size), indices, 0)
+        return g.convert(g.apply("select", along(g, is_inside, 0, rank_of(rows)), rows, 0), dtype)
+
     codes = take(g, table, indices, gather_axis)
     if is_packed:
         codes = _unpacked_rows(g, codes, shape[-1], bits)

@@ -5,13 +5,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from onnx import TensorProto
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
 from ....algebra.rounding import ceil_div
 from ....algebra.sizes import fixed
 from ....algebra.space import DType
 from ....dialects.common.tensors import Sizes, bounds_of, dtype_of, rank_of, shape_of, size_of, sizes_of
-from ....dialects.graph import DequantizeOp, QuantizeOp, splat_value
+from ....dialects.graph import DequantizeOp, QuantizeOp, constant_value, splat_value
+from ....dialects.graph.blocked import INT8_ACTIVATIONS
 from ....dialects.graph.integer import centered, centered_matmul, is_byte
 from ....runtime.memory import is_narrow
 from ..context import Context, axis_of, check
@@ -103,6 +105,32 @@ def from_steps(g: Context, x: SSAValue, scale: SSAValue, zero: SSAValue) -> SSAV
     return g.cast(g.apply("mul", steps, g.cast(scale, dtype_of(x))), dtype_of(scale))
 
 
+def dequantized_blocks(
+    g: Context, x: SSAValue, scale: SSAValue, zero: SSAValue, axis: int, block_size: int, permits_int8: bool = False
+) -> SSAValue:
+    """Integers of a fixed shape, dequantized with the blocks as an axis of their own, so that no scale is repeated."""
+    shape, axis = shape_of(x), axis_of(axis, rank_of(x))
+    before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
+    blocks = ceil_div(length, block_size)
+    block_size, expected = min(block_size, length) if blocks == 1 else block_size, (*before, blocks, *after)
+
+    def per_block(parameter: SSAValue) -> SSAValue:
+        if size_of(parameter) == 1:
+            return g.reshape(parameter, ())
+        check(shape_of(parameter) == expected, f"its blocks need scales and zero points of shape {expected}")
+        return g.reshape(parameter, (*before, blocks, 1, *after))
+
+    spare = [blocks * block_size - length if other == axis else 0 for other in range(len(shape))]
+    if any(spare) and (array := constant_value(x)) is not None:
+        x = g.constant(np.pad(array, [(0, count) for count in spare]))  # The builder would not fold so large a pad.
+    else:
+        x = g.pad(x, [0] * len(shape), spare)
+    op = DequantizeOp(g.reshape(x, (*before, blocks, block_size, *after)), per_block(scale), per_block(zero))
+    if permits_int8:
+        op.attributes[INT8_ACTIVATIONS] = UnitAttr()
+    return g.slice_axis(g.reshape(g.add(op), (*before, blocks * block_size, *after)), axis, range(length))
+
+
 @operator("DequantizeLinear", domain=MICROSOFT, own_types=True)
 @operator("DequantizeLinear", own_types=True)
 def dequantize(
@@ -118,6 +146,8 @@ def dequantize(
     if zero is None:
         zero = g.constant(0, dtype_of(x))
     dtype = element_type_of(output_dtype) if output_dtype else _real_type(g, scale)
+    if block_size > 0 and is_byte(x) and constant_value(x) is not None:
+        return g.convert(dequantized_blocks(g, x, g.cast(scale, carrier(dtype)), zero, axis, block_size), dtype)
     scale, zero = (fitted(g, parameter, sizes_of(x), axis, block_size) for parameter in (scale, zero))
     return g.convert(from_steps(g, x, g.cast(scale, carrier(dtype)), zero), dtype)
 
@@ -214,44 +244,3 @@ def dynamic_quantize_matmul(
 ) -> SSAValue:
     a, a_scale, a_zero = dynamic_quantize(g, a)
     return matmul_integer_to_float(g, a, b, a_scale, b_scale, a_zero, b_zero, bias)
-
-
-def unpacked(g: Context, packed: SSAValue, rows: int, count: int, bits: int) -> SSAValue:
-    """The first `count` numbers of each row of bytes, which hold them from their low bits up."""
-    width = size_of(packed) // rows
-    numbers = g.apply("shift_right", g.reshape(packed, (rows, width, 1)), np.arange(0, 8, bits))
-    return g.slice_axis(g.reshape(g.apply("and", numbers, 2**bits - 1), (rows, width * 8 // bits)), 1, range(count))
-
-
-@operator("MatMulNBits", domain=MICROSOFT)
-def matmul_n_bits(
-    g: Context,
-    a: SSAValue,
-    b: SSAValue,
-    scales: SSAValue,
-    zeros: SSAValue | None = None,
-    groups: SSAValue | None = None,
-    bias: SSAValue | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-) -> SSAValue:
-    """`a @ b.T` for N rows of K packed weights, which become floats. `accuracy_level` only allows less precision."""
-    check(bits in (2, 4, 8) and groups is None, "afe has 2, 4 and 8 bits, in blocks that are not reordered")
-    blocks, dtype = ceil_div(K, block_size), dtype_of(a)
-    if zeros is None:
-        zeros = g.broadcast(g.constant(2 ** (bits - 1)), (N, blocks))
-    elif is_byte(zeros):
-        zeros = unpacked(g, zeros, N, blocks, bits)
-
-    def per_weight(per_block: SSAValue) -> SSAValue:
-        return fitted(g, g.reshape(g.cast(per_block, dtype), (N, blocks)), (N, K), 1, block_size)
-
-    scales, zeros = per_weight(scales), per_weight(zeros)
-    steps = g.cast(unpacked(g, b, N, K, bits), dtype)
-    weights = g.apply("mul", g.apply("sub", steps, zeros), scales)
-    y = standard(g, "MatMul", a, g.transpose(weights, (1, 0)))
-    return y if bias is None else g.apply("add", y, bias)

@@ -1,0 +1,93 @@
+"""Asking for a product's weights before they are needed."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from ...algebra.index import Index, ravel
+from ...algebra.regions import Span, ranging
+from ...algebra.rounding import ceil_div
+from ...algebra.schedule import Tag
+from ...algebra.sizes import SizeName
+from ...algebra.space import Read, Reduce, reads
+from ...algebra.streams import streams_of
+from ...dialects import loop
+from ...targets.cpu import CACHE_LINE
+from .elements import Elements
+from .walk import LoopTile, Trip, Walker
+
+MAX_PREFETCHES = 8
+OPEN_PREFETCH_TRIPS = 4
+"""A loop whose count varies has asked for all of the next weights after so many trips, as it may have no more."""
+STREAM_LEAD_BYTES = 1024
+"""How far ahead of its reads a stream asks. Less does not cover the memory's latency, and more is no quicker."""
+
+
+def prefetch_weights(reduction: Reduce, walker: Walker, elements: Elements, tile: LoopTile) -> None:
+    """Write one register tile's share of the prefetches that the mapping asks for."""
+    depth = next((depth for depth, step in enumerate(walker.loops[: len(tile.trips)]) if step.prefetches), None)
+    operands = reads(reduction.body)
+    if depth is None or not operands:
+        return
+    ahead, spans = walker.loops[depth], tile.trips[depth].spans
+    following = {ahead.name: Span(spans[ahead.name].start + ahead.tile, spans[ahead.name].extent)}
+    streamed = [read for read in operands if streams_of(elements.sources[read.operand].layout)]
+    if not streamed:
+        _ask_for_share(elements, operands[-1], spans, following, tile.trips[depth + 1 :])
+        return
+    is_innermost = depth == len(tile.trips) - 1 and walker.is_reduced(depth)
+    for read in streamed:
+        for vector in _vectors(walker, spans):
+            if is_innermost:
+                first, length = _stretch(elements.offset_of(read), spans | vector)
+                _ask(elements, read, first + STREAM_LEAD_BYTES // read.dtype.itemsize, length)
+            elif ahead.name in vector:
+                later = {name: Span(span.start + ahead.tile, span.extent) for name, span in vector.items()}
+                _ask_for_share(elements, read, spans | vector, later, tile.trips[depth + 1 :])
+            else:
+                _ask_for_share(elements, read, spans | vector, following, tile.trips[depth + 1 :])
+
+
+def _vectors(walker: Walker, spans: dict[str, Span]) -> Iterator[dict[str, Span]]:
+    """The span of each of a tile's first few vectors. Each reads a stream of its own."""
+    lanes = walker.loops[-1]
+    if lanes.tag is Tag.VECTOR:
+        span = spans[lanes.name]
+        for start in range(0, span.extent, walker.width)[:MAX_PREFETCHES]:
+            yield {lanes.name: Span(span.start + start, walker.width)}
+
+
+def _stretch(offset: Index, spans: dict[str, Span]) -> tuple[Index, int]:
+    """Where the elements that some spans read begin, and how many there are from the first to the last."""
+    # A variable that is no loop's belongs to a partial sum or a lookup, and ranges freely.
+    free = {name: Span(Index(), size) for name, size in offset.variables.items() if not isinstance(name, SizeName)}
+    spans = free | spans
+    anywhere = offset.substitute({axis: span.anywhere(axis) for axis, span in spans.items()})
+    _, touched = anywhere.partition(map(ranging, spans))
+    return offset.substitute({axis: span.start for axis, span in spans.items()}), touched.high - touched.low + 1
+
+
+def _ask_for_share(
+    elements: Elements, read: Read, spans: dict[str, Span], moved: dict[str, Span], trips: Sequence[Trip]
+) -> None:
+    """Ask for a part of what the spans will read once they have moved. The `trips` share that out."""
+    offset = elements.offset_of(read)
+    (_, length), (first, _) = _stretch(offset, spans), _stretch(offset, spans | moved)
+    numbers, counts = _prefetching_trips(trips)
+    share = ceil_div(length, prod(counts))
+    _ask(elements, read, first + ravel(numbers, counts) * share, share)
+
+
+def _ask(elements: Elements, read: Read, first: Index, length: int) -> None:
+    build, buffer = elements.build, elements.sources[read.operand].buffer
+    for line in range(0, length, CACHE_LINE // read.dtype.itemsize)[:MAX_PREFETCHES]:
+        build.insert(build.indexed(loop.PrefetchOp, [buffer], first + line))
+
+
+def _prefetching_trips(trips: Sequence[Trip]) -> tuple[list[Index], list[int]]:
+    """The iteration of each of some loops, and their counts, as far as they share out the prefetches."""
+    numbers, counts = [trip.number for trip in trips], [trip.count for trip in trips]
+    varying = [position for position, trip in enumerate(trips) if trip.varies]
+    for position in varying:
+        counts[position] = min(counts[position], OPEN_PREFETCH_TRIPS if position == varying[-1] else 1)
+        numbers[position] = numbers[position].at_most(counts[position] - 1)
+    return numbers, counts

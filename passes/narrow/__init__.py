@@ -1,0 +1,1 @@
+"""Keeping weights narrow, and making them so."""
