@@ -18,13 +18,13 @@ from .rounding import ceil_div
 
 _DIGITS = 3
 """The digits of the dealt axis: the round, the stream and the lane. No other layout has as many."""
+_MOST_PADDING = 1 / 32
 
 
 def streamed_layout(shape: Sequence[int], axis: int, lanes: int, most_streams: int) -> Layout:
-    """The layout of a tensor whose vectors lie along `axis`. It takes the number of streams that pads it least."""
+    """The layout of a tensor whose vectors lie along `axis`. It has as many streams as need little padding."""
     panels = ceil_div(shape[axis], lanes)
-    counts = range(min(panels, most_streams), min(panels, most_streams) // 2, -1)
-    streams = min(counts, key=lambda count: -panels % count)
+    streams = next(count for count in range(most_streams, 0, -1) if -panels % count <= panels * _MOST_PADDING)
     rounds, panel = ceil_div(panels, streams), lanes * prod(shape) // shape[axis]
 
     others = [other for other in range(len(shape)) if other != axis]

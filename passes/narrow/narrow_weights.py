@@ -132,8 +132,8 @@ def _narrow_floats(products: list[MatmulOp], gathers: list[GatherOp], cpu: Cpu, 
         for op in (a, b)
     }
     of_vectors = {op for op in matrices if prod(bounds_of(op.result)[:-1]) <= FEW_ROWS}
-    if sum(matrices[op].nbytes for op in of_vectors) <= cpu.l2_bytes:
-        of_vectors.clear()  # They stay in the cache.
+    if sum(matrices[op].nbytes for op in of_vectors) <= cpu.l2_bytes * cpu.costs.l3_size:
+        of_vectors.clear()  # They stay in the last cache.
 
     for product, weights in matrices.items():
         storing = _Storing(product, cpu)

@@ -193,7 +193,7 @@ def test_entry_points_get_the_same_weights_whatever_their_rows():
 
 def test_vectors_times_float_weights_that_pass_the_cache():
     host, feeds = load_target("host"), {"x": normal(1, 70)}
-    target = replace(host, cpu=replace(host.cpu, l2_bytes=65536))
+    target = replace(host, cpu=replace(host.cpu, l1_bytes=4096, l2_bytes=4096))
     compiled = check(model_of("y = MatMul(x, w)", feeds, w=normal(70, 333)), feeds, target=target)
     assert len(compiled.manifest.weights[0].layout.axes[1]) == 3
 

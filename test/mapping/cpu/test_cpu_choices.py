@@ -44,7 +44,8 @@ def conv(size, channels, filters, taps, stride=1, groups=1, is_int8=False):
 
 
 def matmul(rows, depth, columns):
-    return model_of("y = MatMul (x, w)", {"x": np.zeros((rows, depth), np.float32)}, w=weights(depth, columns))
+    sevenths = weights(depth, columns) / np.float32(7)  # Whole numbers would be stored in 16 bits.
+    return model_of("y = MatMul (x, w)", {"x": np.zeros((rows, depth), np.float32)}, w=sevenths)
 
 
 PRODUCTS = {
