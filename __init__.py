@@ -13,7 +13,10 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .algebra.tessellation import TensorTessellateParameters
+    from .api.chat import Tokenizer
     from .api.compile import compile
+    from .api.entries import Entry
+    from .api.generation import generate
     from .api.kernels.load import load_kernel
     from .api.quantize import quantize
     from .api.session.options import (
@@ -27,20 +30,25 @@ if TYPE_CHECKING:
     )
     from .api.session.session import InferenceSession
     from .runtime.model import Model, load
+    from .runtime.state import State
     from .targets.backend import Backend
 
 
 __all__ = [
     "AfeError",
     "Backend",
+    "Entry",
     "ExecutionMode",
     "GraphOptimizationLevel",
     "InferenceSession",
     "Model",
     "RunOptions",
     "SessionOptions",
+    "State",
     "TensorTessellateParameters",
+    "Tokenizer",
     "compile",
+    "generate",
     "get_available_providers",
     "get_device",
     "load",
@@ -52,10 +60,14 @@ __all__ = [
 
 _HOMES = {
     "Backend": ".targets.backend",
+    "Entry": ".api.entries",
     "InferenceSession": ".api.session.session",
     "Model": ".runtime.model",
+    "State": ".runtime.state",
     "TensorTessellateParameters": ".algebra.tessellation",
+    "Tokenizer": ".api.chat",
     "compile": ".api.compile",
+    "generate": ".api.generation",
     "load": ".runtime.model",
     "load_kernel": ".api.kernels.load",
     "quantize": ".api.quantize",

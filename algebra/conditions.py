@@ -14,6 +14,10 @@ SEED = Dim("afe_random_seed", 0, 2**31 - 1)
 """What a model's random numbers follow from. It is no size, but the caller passes it among them, anew for each run."""
 
 
+UNPADDED = "afe_unpadded"
+"""Begins the name of a dim that is 0 if a mask covers all the tokens in the state and all the new ones."""
+
+
 def new_seed() -> int:
     return SystemRandom().randint(SEED.low, SEED.high)
 
@@ -46,11 +50,14 @@ def is_implied(condition: Condition, known: Iterable[Condition]) -> bool:
 
 
 def bind_sizes(
-    inputs: Iterable[tuple[str, Sequence[Size]]], shapes: Iterable[Sequence[int]], conditions: Iterable[Condition] = ()
+    inputs: Iterable[tuple[str, Sequence[Size]]],
+    shapes: Iterable[Sequence[int]],
+    conditions: Iterable[Condition] = (),
+    of_state: Iterable[tuple[str, int]] = (),
 ) -> dict[str, int]:
     """The value of each dim of some named inputs, for arrays of these shapes. Raises `SizeError` on a misfit."""
-    values: dict[str, int] = {}
-    places: dict[str, str] = {}
+    values = dict(of_state)
+    places = dict.fromkeys(values, "the state's size")
     for (name, sizes), shape in zip(inputs, shapes, strict=True):
         if len(shape) != len(sizes):
             raise SizeError(f"input {name!r} must have {len(sizes)} axes, not {len(shape)}")
@@ -81,6 +88,8 @@ def check_size_from_data(dim: Dim, value: int) -> None:
         way_out = f"compile it with --dim {dim.name}={dim.low}..N for a greater N"
         problem = f"these inputs make the size {dim.name} {value}, but the model has room for {dim.high}: {way_out}"
         raise SizeError(problem, dim.name, value)
+    if value < dim.low and dim.name.startswith(UNPADDED):
+        raise SizeError("the mask must have a 1 for each token in the state and each new one: leave out the padding")
     if value < dim.low:
         raise SizeError(f"these inputs give sizes that do not suit the model at {dim.name}")
 

@@ -21,14 +21,15 @@ from ..runtime.native import available_cpus
 from ..runtime.package import read_package
 from ..targets.target import Target, load_target
 from . import kernel_settings
-from .compiler import Compilation, build_model
+from .compiler import build_model, compilation_of
+from .entries import Entry
 from .origin import remember_origin
 
 if TYPE_CHECKING:
     from onnx import ModelProto
     from xdsl.dialects.builtin import ModuleOp
 
-    Source = str | os.PathLike[str] | ModelProto | ModuleOp
+    Source = str | os.PathLike[str] | ModelProto | ModuleOp | Mapping[str, Entry]
 
 Progress = Callable[[str, float | None], None]
 """Is told what the compiler is doing, and what fraction of that is done, if it can say."""
@@ -46,6 +47,9 @@ def compile(
     **options: Any,
 ) -> Model:
     """Compile an ONNX model, given as a path or a `ModelProto`, or IR, given as a `.mlir` file or a module.
+
+    A folder is a language model for `generate`, with room for `context` tokens. A dict of `Entry`s by name gives a
+    package with several entry points. `state` ties outputs to inputs, as in `{"input": "output"}`.
 
     `target` is a bundled name or a YAML file. `shapes` fixes inputs that the model leaves open, and `batch_size` their
     first dimension. A pair in place of a size is an inclusive range, within which each run settles it. With
@@ -94,7 +98,7 @@ def compile_sources(
     """Compile to standalone C, with a self-test whose answers come from the interpreter."""
     check_prefix(prefix)
     check_destination(folder)
-    compilation = Compilation(model, load_target(target), progress=lambda step: progress(step, None), **options)
+    compilation = compilation_of(model, load_target(target), progress=lambda step: progress(step, None), **options)
     program = compilation.program_by_kernels(available_cpus())
     check_native(program.manifest)
     check_addressable(program.manifest)

@@ -7,17 +7,21 @@ import os
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from numpy.typing import ArrayLike
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ..codegen.build import PackageBuilder, Progress
-from ..codegen.emit import emit
+from ..codegen.emit import WeightsFile, emit
+from ..codegen.link import link
 from ..codegen.program import Kernel, Program
 from ..codegen.toolchain import find_toolchain
 from ..dialects.common.module import has_target, set_target, target_of
+from ..dialects.common.state import set_entry_name
 from ..dialects.text import make_context
 from ..errors import ModelError
 from ..passes.lowering.lower_to_loops import LowerToLoopsPass
@@ -30,6 +34,7 @@ from ..runtime.model import Model
 from ..runtime.native import available_cpus
 from ..runtime.package import read_package
 from ..targets.target import Target, load_target
+from .entries import Entry, check_entries, declare_state
 from .int8.quantization import Int8Options, Placement, quantize_module
 from .kernel_sources import kernel_sources
 from .package_cache import CachedPackage
@@ -38,7 +43,10 @@ from .tuning import tune_mappings
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    Source = str | os.PathLike[str] | ModelProto | ModuleOp
+    from ..frontends.onnx.loading import EditedModel
+    from .language import LanguageModel
+
+    Source = str | os.PathLike[str] | ModelProto | ModuleOp | EditedModel
 
 
 def read_model(
@@ -50,11 +58,13 @@ def read_model(
     batch_size: int | None = None,
     optimize: str = "speed",
     data_bound: int | None = None,
+    state: Mapping[str, str | None] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
 ) -> ModuleOp:
     """A module that the caller may change, from an ONNX model, an .mlir file or another module."""
     is_text = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".mlir"
-    if (is_text or isinstance(source, ModuleOp)) and (shapes or dims or outputs):
-        raise ModelError("IR has its own shapes and outputs: give those options when reading the ONNX model")
+    if (is_text or isinstance(source, ModuleOp)) and (shapes or dims or outputs or state or constants):
+        raise ModelError("IR has its own shapes, state and outputs: give those options when reading the ONNX model")
     if isinstance(source, ModuleOp):
         return source.clone()
     if is_text and isinstance(source, str | os.PathLike):
@@ -70,6 +80,8 @@ def read_model(
         batch_size=batch_size,
         optimize=optimize,
         data_bound=data_bound,
+        state=state,
+        constants=constants,
     )
 
 
@@ -122,6 +134,9 @@ class Compilation:
         outputs: Sequence[str] | None = None,
         batch_size: int | None = None,
         data_bound: int | None = None,
+        state: Mapping[str, str | None] | None = None,
+        constants: Mapping[str, ArrayLike] | None = None,
+        entry: str | None = None,
         tune: bool = False,
         progress: Callable[[str], None] | None = None,
         after: Callable[[str, ModuleOp], None] | None = None,
@@ -130,8 +145,13 @@ class Compilation:
         """The `options` go to the passes that have them. IR keeps its own target, unless another is asked for.
 
         `progress` is told the name of each step before it runs, and `after` sees the module that it leaves.
+        A model that is one `entry` of several is yet to be told of their state.
         """
         self.tune, self.progress, self.after = tune, progress, after
+        if options.get("calibration") is not None and (state or entry):
+            raise ModelError(
+                "calibration feeds no state and no entry points: quantize each model first, with afe quantize"
+            )
         self.int8 = Int8Options.take(options)
         self._placement = Placement(options.get("require"), options.get("place"))
         options |= {"batch_size": batch_size, "mean": self.int8.mean, "std": self.int8.std, "bgr": self.int8.bgr}
@@ -150,23 +170,31 @@ class Compilation:
                 batch_size=batch_size,
                 optimize=optimize,
                 data_bound=data_bound,
+                state=state,
+                constants=constants,
             )
+        if entry is not None:
+            set_entry_name(self.module, entry)
+        elif state:
+            declare_state([self.module])
         if not has_target(self.module) or target.name != "host":
             set_target(self.module, target)
         if after is not None:
             after("import", self.module)
 
-    def program(self) -> Program:
+    def program(self, weights: WeightsFile | None = None) -> Program:
         """The plain way: each pass in turn, on the whole module."""
         self._simplify_and_quantize()
         with _collector_paused():
             self._run(self.passes[len(SIMPLIFY) :])
-            return emit(self.module)
+            return emit(self.module, (), weights)
 
-    def program_by_kernels(self, processes: int, on_kernel: Callable[[Kernel], None] | None = None) -> Program:
+    def program_by_kernels(
+        self, processes: int, on_kernel: Callable[[Kernel], None] | None = None, weights: WeightsFile | None = None
+    ) -> Program:
         """Make the program kernel by kernel, so that each can come from the cache or from a worker process."""
         if self._needs_whole_module:
-            return self.program()
+            return self.program(weights)
         self._simplify_and_quantize()
         lowering = next(number for number, step in enumerate(self.passes) if isinstance(step, LowerToLoopsPass))
         with _collector_paused():
@@ -181,17 +209,13 @@ class Compilation:
                         on_kernel(kernel)
             set_blocks(self.module, {kernel.name: kernel.blocks for kernel in kernels})
             self._run(self.passes[lowering + 1 :])
-            return emit(self.module, kernels)
+            return emit(self.module, kernels, weights)
 
     def build(
         self, folder: Path, cc: str | None = None, debug_level: int = 0, built: Progress | None = None
     ) -> Manifest:
         """Write a package. The C compiler starts on each kernel while the next are being lowered."""
-        isa = target_of(self.module).cpu.isa
-        with PackageBuilder(find_toolchain(isa, cc), isa.name, debug_level) as builder:
-            # It needs more time for a kernel than the lowering does, so it keeps at least half of the processors.
-            program = self.program_by_kernels(available_cpus() // 2, builder.start)
-            return builder.finish(program, folder, built)
+        return _build(self, target_of(self.module), folder, cc, debug_level, built)
 
     def _simplify_and_quantize(self) -> None:
         self._run(self.passes[: len(SIMPLIFY)])
@@ -204,8 +228,79 @@ class Compilation:
             run_passes(self.module, [step], self.progress, self.after)
 
 
+class JointCompilation:
+    """The entry points of one package, each of which goes through the passes by itself."""
+
+    def __init__(
+        self,
+        entries: Mapping[str, Entry],
+        target: Target,
+        language: LanguageModel | None = None,
+        *,
+        progress: Callable[[str], None] | None = None,
+        **options: Any,
+    ):
+        check_entries(entries)
+        own = [field.name for field in fields(Entry) if field.name != "model"]
+        if given := [name for name in own if options.pop(name, None)]:
+            way_out = "give it to each afe.Entry" if language is None else "a language model takes only its context"
+            raise ModelError(f"the option {given[0]!r} is for one model: {way_out}")
+        self._target, self._language = target, language
+        self._parts: list[Compilation] = []
+        for name, entry in entries.items():
+            settings = options | {option: getattr(entry, option) for option in own}
+            told = progress and (lambda step, name=name: progress(f"{name}: {step}"))
+            self._parts.append(Compilation(entry.model, target, entry=name, progress=told, **settings))
+        declare_state([part.module for part in self._parts])
+
+    def program_by_kernels(self, processes: int, on_kernel: Callable[[Kernel], None] | None = None) -> Program:
+        weights = WeightsFile()
+        program = link([part.program_by_kernels(processes, on_kernel, weights) for part in self._parts])
+        if self._language is None:
+            return program
+        (logits,) = program.manifest.outputs
+        manifest = replace(program.manifest, language=self._language.described(vocabulary=logits.shape[-1]))
+        return replace(program, manifest=manifest, files={**program.files, **self._language.folder.files})
+
+    def build(
+        self, folder: Path, cc: str | None = None, debug_level: int = 0, built: Progress | None = None
+    ) -> Manifest:
+        return _build(self, self._target, folder, cc, debug_level, built)
+
+
+def compilation_of(
+    source: Source | Mapping[str, Entry], target: Target, *, context: int | None = None, **options: Any
+) -> Compilation | JointCompilation:
+    """The compilation of one model, of some entry points, or of a language model's folder."""
+    if isinstance(source, str | os.PathLike) and (context is not None or Path(source).is_dir()):
+        from .language import LanguageModel
+
+        language = LanguageModel.read(Path(source), context)
+        return JointCompilation(language.entries, target, language, **options)
+    if context is not None:
+        raise ModelError("a context is for a language model: give the path of the folder that its exporter wrote")
+    if isinstance(source, Mapping):
+        return JointCompilation(source, target, **options)
+    return Compilation(source, target, **options)
+
+
+def _build(
+    compilation: Compilation | JointCompilation,
+    target: Target,
+    folder: Path,
+    cc: str | None,
+    debug_level: int,
+    built: Progress | None,
+) -> Manifest:
+    isa = target.cpu.isa
+    with PackageBuilder(find_toolchain(isa, cc), isa.name, debug_level) as builder:
+        # The C compiler needs more time for a kernel than the lowering does, so it keeps half of the processors.
+        program = compilation.program_by_kernels(available_cpus() // 2, builder.start)
+        return builder.finish(program, folder, built)
+
+
 def build_model(
-    source: Source,
+    source: Source | Mapping[str, Entry],
     target: Target,
     folder: Path,
     cc: str | None,
@@ -217,7 +312,7 @@ def build_model(
     entry = CachedPackage.of(source, target, find_toolchain(target.cpu.isa, cc), debug_level, options)
     if entry is not None and (manifest := entry.restore(folder)) is not None:
         return manifest
-    compilation = Compilation(source, target, progress=lambda step: progress(step, None), **options)
+    compilation = compilation_of(source, target, progress=lambda step: progress(step, None), **options)
     manifest = compilation.build(folder, cc, debug_level, lambda done, total: progress("build kernels", done / total))
     if entry is not None:
         entry.store(folder, manifest)

@@ -52,6 +52,8 @@ class CachedPackage:
             return None
         if any(options.get(name) is not None and options[name] is not False for name in _OUTSIDE_OPTIONS):
             return None
+        if options.get("context") is not None:  # It brings in the files around the model.
+            return None
         path = Path(source)
         try:
             if path.suffix.lower() != ".onnx" or not path.is_file() or path.stat().st_size > MAX_BYTES:

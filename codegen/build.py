@@ -24,7 +24,7 @@ Progress = Callable[[int, int], None]
 
 def runtime_sources(program: Program) -> dict[str, str]:
     """The files of the C runtime that a program needs, by name."""
-    sources = [program.entry_source, *(kernel.source for kernel in program.kernels)]
+    sources = [*program.entry_sources.values(), *(kernel.source for kernel in program.kernels)]
     return _runtime_files(sources)
 
 
@@ -84,7 +84,7 @@ class PackageBuilder(AbstractContextManager["PackageBuilder"]):
         # The largest go first, so that no long build starts last.
         for kernel in sorted(program.kernels, key=lambda kernel: -len(kernel.source)):
             self.start(kernel)
-        sources = {**runtime_sources(program), "entry.c": program.entry_source}
+        sources = runtime_sources(program) | program.entry_sources
         self._start_sources(sources)
 
         files: dict[str, bytes] = {}
@@ -94,7 +94,7 @@ class PackageBuilder(AbstractContextManager["PackageBuilder"]):
                 progress(count, len(program.kernels))
         objects = [self._objects[name].result() for name in sources if name in self._objects]
         objects += [files[f"{FOLDER}/{file_stem(kernel)}.o"] for kernel in program.kernels]
-        files |= {LIBRARY: self.toolchain.link(objects), IR: program.ir.encode()}
+        files |= {LIBRARY: self.toolchain.link(objects), IR: program.ir.encode(), **program.files}
 
         contents: dict[str, Contents] = {name: [data] for name, data in files.items()}
         manifest = replace(program.manifest, features=self._features.result())

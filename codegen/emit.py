@@ -11,6 +11,7 @@ from ..algebra.layout import Layout
 from ..algebra.memory import ALIGNMENT
 from ..algebra.rounding import round_up
 from ..algebra.sizes import Size, size_text
+from ..algebra.state import sizes_after
 from ..dialects import apu, loop
 from ..dialects.common.attributes import layout_of
 from ..dialects.common.locations import node_names
@@ -31,6 +32,7 @@ from ..dialects.common.narrow_ports import narrow_types
 from ..dialects.common.numbers import Blob, IntAttr
 from ..dialects.common.reasons import reasons
 from ..dialects.common.sections import INPUTS, OUTPUTS
+from ..dialects.common.state import entry_name, state_reads, state_tensors, state_writes
 from ..dialects.common.tensors import OPEN, Array, bounds_of, dtype_of, sizes_of
 from ..dialects.graph import ConstantOp, CpuStageOp, StageOp
 from ..dialects.text import large_blobs, print_module
@@ -75,7 +77,7 @@ def _stage(op: StageOp) -> Stage:
     return Stage(op.stage, op.backend.value, _nodes(op), sections(op.ports(INPUTS)), sections(op.ports(OUTPUTS)))
 
 
-class _Weights:
+class WeightsFile:
     """The weights file, in the order of first use."""
 
     def __init__(self) -> None:
@@ -93,10 +95,23 @@ class _Weights:
         return self.entries[key].offset
 
 
+def _addresses(module: ModuleOp, function: FuncOp) -> tuple[list[str], int]:
+    """The C for where each of an entry function's buffers lies, and how many of the pointers in `io` that takes."""
+    offsets = {tensor.name: tensor.offset for tensor in state_tensors(module)}
+    if not offsets:
+        return [f"io[{position}]" for position in range(len(function.args))], len(function.args)
+    reads, writes = state_reads(module), state_writes(module)
+    inputs = len(main_function(module).args) - len(reads)
+    plain = [f"io[{position}]" for position in range(len(function.args) - len(reads) - len(writes))]
+    old, new = ([f"(uint8_t *)io[{len(plain)}] + {offsets[name]}" for name in names] for names in (reads, writes))
+    return [*plain[:inputs], *old, *plain[inputs:], *new], len(plain) + 1
+
+
 def _entry_source(
-    entries: Sequence[FuncOp], isa: InstructionSet, weights: _Weights, calls: dict[apu.ParallelOp, int]
+    module: ModuleOp, entries: Sequence[FuncOp], weights: WeightsFile, calls: dict[apu.ParallelOp, int]
 ) -> str:
     """The C of the functions that launch the kernels. It adds the weights that they use to `weights`."""
+    isa = target_of(module).cpu.isa
     printers = [CPrinter(isa, "context->arena", dims_around(function)) for function in entries]
     lines: list[str] = []
     for function, c in zip(entries, printers, strict=True):
@@ -104,10 +119,11 @@ def _entry_source(
         c.weight_offset = lambda op: weights.add(op.value.data, layout_of(op.result))
         c.call_number = calls.__getitem__
         c.line("(void)context, (void)io;")
-        for position, buffer in enumerate(function.args):
-            c.pointer(buffer, f"io[{position}]")
+        addresses, pointers = _addresses(module, function)
+        for buffer, address in zip(function.args, addresses, strict=True):
+            c.pointer(buffer, address)
         if c.dims:
-            c.line(f"int64_t *sizes __attribute__((unused)) = io[{len(function.args)}];")
+            c.line(f"int64_t *sizes __attribute__((unused)) = io[{pointers}];")
         c.block(function.body.block)
         signature = f"int {function.sym_name.data}(afe_context *context, void *const *io)"
         lines += ["", f"{signature} {{", *(text for text, _ in c.lines), "}"]
@@ -155,8 +171,27 @@ def _tensor_module(module: ModuleOp, reference: FuncOp, stages: Sequence[StageOp
     return ModuleOp(ops, module.attributes)
 
 
-def emit(module: ModuleOp, printed: Iterable[Kernel] = ()) -> Program:
-    """`printed` has the kernels whose functions were lowered apart from the module."""
+def _with_state(manifest: Manifest, module: ModuleOp) -> Manifest:
+    """The manifest with the state's tensors taken out of its inputs and outputs, and out of its one step."""
+    tensors, reads, writes = state_tensors(module), state_reads(module), state_writes(module)
+    inputs, outputs = len(manifest.inputs) - len(reads), len(manifest.outputs) - len(writes)
+    (step,) = manifest.steps
+    after = sizes_after(tensors, {name: sizes_of(value) for name, value in writes.items()})
+    return replace(
+        manifest,
+        inputs=manifest.inputs[:inputs],
+        outputs=manifest.outputs[:outputs],
+        steps=(replace(step, arguments=step.arguments[:inputs], results=step.results[:outputs]),),
+        output_slots=tuple(range(inputs, inputs + outputs)),
+        state=tensors,
+        reads=tuple(reads),
+        writes=tuple(writes),
+        resizes=tuple((dim.name, size_text(size)) for dim, (size,) in after.items() if size != dim.size),
+    )
+
+
+def emit(module: ModuleOp, printed: Iterable[Kernel] = (), weights: WeightsFile | None = None) -> Program:
+    """`printed` has the kernels whose functions were lowered apart, and `weights` those of earlier entry points."""
     target, main = target_of(module), main_function(module)
     by_name = {function.sym_name.data: function for function in functions(module)}
     steps, output_slots = _steps(main)
@@ -170,8 +205,8 @@ def emit(module: ModuleOp, printed: Iterable[Kernel] = ()) -> Program:
         ready.get(name) or emit_kernel(by_name[name], count, target.cpu.isa) for name, count in blocks.items()
     )
 
-    weights = _Weights()
-    entry_source = _entry_source(entries, target.cpu.isa, weights, {op: n for n, op in enumerate(launches)})
+    weights = weights or WeightsFile()
+    entry_source = _entry_source(module, entries, weights, {op: n for n, op in enumerate(launches)})
     stages = [op for op in by_name[REFERENCE].body.block.ops if isinstance(op, StageOp)]
     tensors = _tensor_module(module, by_name[REFERENCE], stages)
     for blob in large_blobs(tensors):
@@ -195,5 +230,8 @@ def emit(module: ModuleOp, printed: Iterable[Kernel] = ()) -> Program:
         reasons=reasons(module),
         dims=tuple(size_text(dim.size) for dim in dims_of(module)),
         conditions=tuple(StoredCondition(size_text(c.size), c.is_equality, c.reason) for c in conditions_of(module)),
+        entry=entry_name(module),
     )
+    if state_tensors(module):
+        manifest = _with_state(manifest, module)
     return Program(manifest, kernels, entry_source, weights.arrays, print_module(tensors))

@@ -1,7 +1,7 @@
 """A compiled model as text and arrays: what the toolchain turns into a package."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
@@ -35,3 +35,11 @@ class Program:
     """The arrays of `manifest.weights` by digest, not yet in their layouts."""
     ir: str
     """The tensor-level program, which `interpret` and the CPU stages run."""
+    other_sources: Mapping[str, str] = field(default_factory=dict[str, str])
+    """As `entry_source`, for the other entry points, by the files' names."""
+    files: Mapping[str, bytes] = field(default_factory=dict[str, bytes])
+    """What else a package is to hold: the IR of the other entry points, and a tokenizer."""
+
+    @property
+    def entry_sources(self) -> dict[str, str]:
+        return {"entry.c": self.entry_source, **self.other_sources}

@@ -39,7 +39,8 @@ def write_wheel(package: Package, folder: Path, name: str, version: str) -> Path
     module = _module_name(name)
     if not _VERSION.fullmatch(version):
         raise BuildError(f"{version!r} is not a version that pip takes. Give one such as 1.0, 2.1.3 or 1.0rc1")
-    _check_native(package.manifest)
+    for manifest in package.manifest.entry_points.values():
+        _check_native(manifest)
     tag, info = f"py3-none-{platform_tag(package.files[LIBRARY].tobytes())}", f"{module}-{version}.dist-info"
 
     files = {f"{module}/__init__.py": (_TEMPLATES / "wheel_init.py.txt").read_bytes()}

@@ -40,10 +40,14 @@ from .schedule.map_loops import MapLoopsPass
 from .schedule.pack_weights import PackWeightsPass
 from .simplify.channels_last import ChannelsLastPass
 from .simplify.fold import FoldPass
+from .simplify.hoist_slices import HoistSlicesPass
+from .simplify.read_in_place import ReadInPlacePass
 
 SIMPLIFY: tuple[type[ModulePass], ...] = (
+    HoistSlicesPass,
     FoldPass,
     ChannelsLastPass,
+    ReadInPlacePass,
 )
 
 # Calibration comes here, and marks what `quantize` is to round.

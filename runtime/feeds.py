@@ -12,6 +12,7 @@ from .manifest import OPEN_SIZE, TensorSpec
 from .memory import dtype_named
 
 Feeds = Mapping[str, ArrayLike]
+MASK = "attention_mask"
 
 
 def describe(tensor: TensorSpec) -> str:
@@ -47,6 +48,18 @@ def _problem_with(names: Sequence[str], feeds: Feeds) -> str | None:
         if name not in feeds:
             return f"input {name!r} is missing"
     return None
+
+
+def without_mask(feeds: Feeds) -> Feeds:
+    """A language model's feeds less their `attention_mask`, which it makes itself, and which must hide no token."""
+    if not hasattr(feeds, "keys") or MASK not in feeds:
+        return feeds
+    if not np.all(np.asarray(feeds[MASK]) == 1):
+        raise InputError(
+            f"the {MASK} hides some tokens, but the model reads one sequence with no padding, on the left or "
+            "elsewhere. Leave out the padding's ids"
+        )
+    return {name: value for name, value in feeds.items() if name != MASK}
 
 
 def conform(tensor: TensorSpec, value: ArrayLike) -> NDArray[Any]:

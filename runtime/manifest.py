@@ -1,12 +1,13 @@
 """What a package says about itself. Plain data, so that loading needs neither xdsl nor onnx."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..algebra.conditions import Condition
 from ..algebra.layout import Layout
 from ..algebra.sizes import Dim, OpenSize, Size, dims_in, parse_size, size_text
+from ..algebra.state import StateTensor, state_dims
 from ..targets.backend import Backend
 from ..targets.rules import Reason
 
@@ -36,9 +37,16 @@ class TensorSpec:
         return tuple(map(parse_size, self.formulas)) or self.shape
 
 
+_UNWRITTEN = (
+    *((name, ()) for name in ("formulas", "state", "reads", "writes", "resizes", "entries")),
+    *(("entry", "main"), ("language", None)),
+)
+"""Fields that are left out where they have these values."""
+
+
 def as_json_data(record: Any) -> dict[str, Any]:
     """A dataclass as plain data. A tensor of fixed shape has only its name, shape and type."""
-    return asdict(record, dict_factory=lambda fields: dict(item for item in fields if item != ("formulas", ())))
+    return asdict(record, dict_factory=lambda fields: dict(item for item in fields if item not in _UNWRITTEN))
 
 
 @dataclass(frozen=True)
@@ -126,8 +134,21 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Language:
+    """What `generate` needs to know of a language model."""
+
+    context: int
+    """The most tokens that its state holds."""
+    vocabulary: int
+    stop: tuple[int, ...]
+    """The ids that end a text."""
+    start: tuple[int, ...] = ()
+    """In a model with an encoder, the ids that begin a text."""
+
+
+@dataclass(frozen=True)
 class Manifest:
-    """The fields of manifest.json, which docs/packages.md explains."""
+    """The fields of manifest.json, which docs/packages.md explains. They describe the first entry point."""
 
     target: str
     instruction_set: str
@@ -152,6 +173,25 @@ class Manifest:
     dims: tuple[str, ...] = ()
     """The variables of the run-time sizes, such as `w[16, 640]`, in the order in which entry functions take them."""
     conditions: tuple[StoredCondition, ...] = ()
+    entry: str = "main"
+    """The name of the entry point."""
+    state: tuple[StateTensor, ...] = ()
+    reads: tuple[str, ...] = ()
+    """The tensors of the state that the entry point's IR takes after the inputs."""
+    writes: tuple[str, ...] = ()
+    """Those that it returns after the outputs."""
+    resizes: tuple[tuple[str, str], ...] = ()
+    """Each of the state's sizes that a run changes, and the formula of its new value."""
+    entries: "tuple[Manifest, ...]" = ()
+    """The other entry points, without the weights and the state, which all share."""
+    language: Language | None = None
+
+    @property
+    def entry_points(self) -> "dict[str, Manifest]":
+        """The manifest of each entry point by its name, from this one on."""
+        shared = ("weights", "weight_bytes", "state", "features", "language")
+        others = [replace(other, **{name: getattr(self, name) for name in shared}) for other in self.entries]
+        return {manifest.entry: manifest for manifest in (self, *others)}
 
     @property
     def variables(self) -> list[Dim]:
@@ -162,6 +202,12 @@ class Manifest:
     def input_dims(self) -> list[Dim]:
         """The variables that the inputs' shapes settle."""
         return dims_in(size for tensor in self.inputs for size in tensor.sizes)
+
+    @property
+    def state_dims(self) -> list[Dim]:
+        """The variables that the state settles."""
+        kept = state_dims(self.state)
+        return [dim for dim in self.variables if dim in kept]
 
     @property
     def interpreted_nodes(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Memory for kernels, and the types of its elements."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 from importlib import import_module
@@ -23,8 +24,8 @@ def aligned(size: int) -> int:
     return round_up(size, ALIGNMENT)
 
 
-def allocate(size: int) -> NDArray[np.uint8]:
-    """Zeroed, aligned bytes. Large blocks lie on huge pages, which spare the TLB."""
+def allocate(size: int, is_sparse: bool = False) -> NDArray[np.uint8]:
+    """Zeroed, aligned bytes. A large block lies on huge pages, which spare the TLB, unless little of it may be used."""
     length = size + ALIGNMENT  # the spare bytes are for vectors that overhang
     alignment = HUGE_PAGE if length > _WORTH_A_HUGE_PAGE else ALIGNMENT
     try:
@@ -33,10 +34,21 @@ def allocate(size: int) -> NDArray[np.uint8]:
         raise PackageError(f"this machine cannot provide the {size:,} bytes of memory that the model needs") from error
     if alignment == HUGE_PAGE:
         with suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages.madvise(mmap.MADV_NOHUGEPAGE if is_sparse else mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(pages, np.uint8)
     start = round_up(memory.ctypes.data, alignment) - memory.ctypes.data
     return memory[start : start + size]
+
+
+_NO_BYTES = ctypes.c_char * 0
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """Where a dense array's elements start. This is several times quicker than `array.ctypes.data`."""
+    try:
+        return ctypes.addressof(_NO_BYTES.from_buffer(array))
+    except (TypeError, ValueError):  # It is read-only, or of a type that Python's buffers lack.
+        return array.ctypes.data
 
 
 FRACTION_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}

@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 from ..errors import InputError
 from ..targets.backend import Backend
 from .destinations import Out, deliver, destinations
-from .feeds import Feeds, has_shape, ordered
+from .feeds import Feeds, has_shape, ordered, without_mask
 from .manifest import Manifest, TensorSpec
 from .memory import as_bits, dtype_named, from_bits, is_narrow
 from .native import NativeCode, available_cpus, lacking
 from .package import Package, read_package
 from .sizes import SizeBinder
+from .state import Resizer, State, run_interpreted
 
 if TYPE_CHECKING:
     from .interpreter import Interpreter
@@ -42,28 +43,60 @@ class Timing:
     seconds: float
 
 
+@dataclass
+class _Library:
+    """The native code, once it is loaded, which the entry points of a package share."""
+
+    code: NativeCode | None = None
+
+
 class Model:
     """What `afe.compile` and `afe.load` return. It may be used from several threads, and after a fork."""
 
-    def __init__(self, package: Package, threads: int | None = None) -> None:
+    def __init__(self, package: Package, threads: int | None = None, entry: str | None = None) -> None:
         self.threads = thread_count(threads)
         self.package = package
-        self._code: NativeCode | None = None
-        manifest = package.manifest
+        self._library = _Library()
+        self._manifest = manifest = package.manifest if entry is None else package.manifest.entry_points[entry]
+        self._resizer = Resizer(manifest) if manifest.state else None
         self._input_types = [(tensor.name, tensor.shape, dtype_named(tensor.dtype)) for tensor in manifest.inputs]
         self._binder = SizeBinder(manifest) if manifest.dims else None
-        self._input_dims = [dim.name for dim in manifest.input_dims]
+        self._input_dims = [dim.name for dim in (*manifest.input_dims, *manifest.state_dims)]
         self._output_slots = _output_slots(manifest)
+        self._only_step = _only_step(manifest)
         self._has_narrow_inputs = any(is_narrow(dtype) for _, _, dtype in self._input_types)
         self._has_narrow_outputs = any(is_narrow(dtype_named(tensor.dtype)) for tensor in manifest.outputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle holds the package, and loads its own library and threads."""
-        return Model, (self.package, self.threads)
+        return Model, (self.package, self.threads, self._manifest.entry)
 
     @property
     def manifest(self) -> Manifest:
-        return self.package.manifest
+        return self._manifest
+
+    @property
+    def entries(self) -> dict[str, Model]:
+        """The package's entry points by name. They share their weights and threads, and take the same states."""
+        return {name: self._others.get(name, self) for name in self._entry_names}
+
+    @cached_property
+    def _entry_names(self) -> list[str]:
+        return list(self.package.manifest.entry_points)
+
+    @cached_property
+    def _others(self) -> dict[str, Model]:
+        names = [name for name in self._entry_names if name != self._manifest.entry]
+        others = {name: Model(self.package, self.threads, name) for name in names}
+        for other in others.values():
+            other._library = self._library
+        return others
+
+    def new_state(self) -> State:
+        """A state in which each size is at its least, and every element is zero."""
+        if not self._manifest.state:
+            raise InputError("the model has no state. Tie an output to an input when you compile it, with `state`")
+        return State(self._manifest.state)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -82,24 +115,31 @@ class Model:
         inputs, outputs = ([tensor.name for tensor in tensors] for tensors in (self.inputs, self.outputs))
         return f"<afe.Model {inputs} -> {outputs} for {self.manifest.target}>"
 
-    def run(self, feeds: Feeds, out: Out | None = None) -> list[NDArray[Any]]:
+    def run(self, feeds: Feeds, out: Out | None = None, *, state: State | None = None) -> list[NDArray[Any]]:
         """Compute the outputs, in the graph's order. They are new arrays, but for those that `out` gives.
 
         `out` is a dict of arrays by the outputs' names, or a list with an array or None for each output.
+        A model with state updates `state` in place; without one, it starts from a new state and keeps nothing.
         """
         arguments = self._arguments(feeds)
-        sizes = self._sizes(arguments)
+        if state is not None or self._resizer is not None:
+            state = self._checked(state)
+        sizes = self._sizes(arguments, state)
         if out is None:
-            return self._as_outputs(self._run(arguments, sizes, {}))
+            return self._as_outputs(self._run(arguments, sizes, {}, state))
         given = destinations(self.outputs, out, {name: sizes[name] for name in self._input_dims})
-        results = self._as_outputs(self._run(arguments, sizes, self._written_in_place(given, arguments)))
+        results = self._as_outputs(self._run(arguments, sizes, self._written_in_place(given, arguments), state))
         return [deliver(result, given[n]) if n in given else result for n, result in enumerate(results)]
 
-    def interpret(self, feeds: Feeds) -> list[NDArray[Any]]:
+    def interpret(self, feeds: Feeds, *, state: State | None = None) -> list[NDArray[Any]]:
         """As `run`, but on the interpreter, which works on any processor."""
         arguments = self._arguments(feeds)
-        results = self._interpreter.call("main", arguments, self._sizes(arguments))
-        return self._as_outputs([np.array(result, order="C") for result in results])
+        if state is not None or self._resizer is not None:
+            state = self._checked(state)
+        results = run_interpreted(
+            self._interpreter.call, self._manifest, arguments, self._sizes(arguments, state), state
+        )
+        return self._as_outputs(results)
 
     def named_results(self, feeds: Feeds, interpret: bool = False) -> dict[str, NDArray[Any]]:
         """The results of `run` or of `interpret`, by the outputs' names."""
@@ -118,7 +158,8 @@ class Model:
         self.run(feeds)
         for row in seconds:
             arguments = self._arguments(feeds)
-            self._run(arguments, self._sizes(arguments), {}, row)
+            state = None if self._resizer is None else self.new_state()
+            self._run(arguments, self._sizes(arguments, state), {}, state, row)
         timings = [Timing(*place, median) for place, median in zip(places, np.median(seconds, 0).tolist(), strict=True)]
         return sorted(timings, key=lambda timing: timing.stage)
 
@@ -130,14 +171,24 @@ class Model:
     def _interpreter(self) -> Interpreter:
         from .interpreter import load_program
 
-        return load_program(self.package.ir, self.package.constant)
+        return load_program(self.package.ir_of(self._manifest.entry), self.package.constant)
 
     def native_code(self) -> NativeCode:
         """The library. It is loaded on first use, so a model for another processor can be saved and interpreted."""
-        code = self._code
-        if code is None or code.process != os.getpid():  # threads do not survive a fork
-            code = self._code = NativeCode(self.package, self.threads)
+        code = self._library.code
+        if code is None or code.is_inherited:
+            code = self._library.code = NativeCode(self.package, self.threads)
         return code
+
+    def _checked(self, state: object) -> State:
+        """The state that a run is given, or else a new one."""
+        if state is None or self._resizer is None:
+            return self.new_state()
+        if not isinstance(state, State):
+            raise InputError(f"a state must come from the model's new_state(), and cannot be a {type(state).__name__}")
+        state.address_for(self._manifest.state)
+        self._resizer.check(state)
+        return state
 
     def _arguments(self, feeds: Feeds) -> list[NDArray[Any]]:
         """The feeds in order, as the IR holds them. Those that are just right take a quick way past `ordered`."""
@@ -151,13 +202,15 @@ class Model:
                 arrays.append(array)
             else:
                 return arrays
+        if self._manifest.language is not None:
+            feeds = without_mask(feeds)
         return [as_bits(array) for array in ordered(self.inputs, feeds)]
 
-    def _sizes(self, arguments: list[NDArray[Any]]) -> dict[str, int]:
+    def _sizes(self, arguments: list[NDArray[Any]], state: State | None) -> dict[str, int]:
         """The dims' values at the start of a run. Raises `SizeError` if the model cannot take these shapes."""
         if self._binder is None:
             return {}
-        return self._binder.bind(tuple(array.shape for array in arguments))
+        return self._binder.bind(tuple([array.shape for array in arguments]), {} if state is None else state.sizes)
 
     def _written_in_place(
         self, given: Mapping[int, NDArray[Any]], arguments: list[NDArray[Any]]
@@ -181,17 +234,27 @@ class Model:
         slots: list[NDArray[Any]],
         sizes: dict[str, int],
         given: Mapping[int, NDArray[Any]],
+        state: State | None,
         seconds: NDArray[np.float64] | None = None,
     ) -> list[NDArray[Any]]:
         """Run the steps on slots that hold the inputs. `given` has the caller's arrays for some later slots.
 
         `seconds` gets the time of each call, then each CPU stage.
         """
-        manifest, code = self.package.manifest, self.native_code()
+        manifest, code = self._manifest, self.native_code()
+        address, resized = None, {}
+        if state is not None and self._resizer is not None:
+            address, resized = state.address_for(manifest.state), self._resizer.after(sizes)
         workspace = code.acquire()
         workspace.context.seconds = None if seconds is None else seconds.ctypes.data
         cpu_stage = len(manifest.calls)
         try:
+            if self._only_step is not None:
+                by_position = given and {slot - len(slots): array for slot, array in given.items()}
+                results = code.steps[self._only_step](workspace, slots, sizes, by_position, address)
+                if state is not None:
+                    state.sizes.update(resized)
+                return results
             for step in manifest.steps:
                 arguments = [slots[slot] for slot in step.arguments]
                 if step.native:
@@ -210,6 +273,16 @@ class Model:
         finally:
             code.release(workspace)
         return [slots[slot] if fresh else slots[slot].copy() for slot, fresh in self._output_slots]
+
+
+def _only_step(manifest: Manifest) -> str | None:
+    """The native function, if a run is one call of it on the inputs and the outputs. With state it always is."""
+    if len(manifest.steps) != 1:
+        return None
+    (step,), inputs = manifest.steps, len(manifest.inputs)
+    slots = (*step.arguments, *manifest.output_slots)
+    is_whole = len(step.arguments) == inputs and slots == tuple(range(inputs + len(step.results)))
+    return step.function if step.native and is_whole else None
 
 
 def _output_slots(manifest: Manifest) -> list[tuple[int, bool]]:

@@ -4,6 +4,7 @@ import _ctypes
 import ctypes
 import math
 import os
+import struct
 import sys
 import tempfile
 import threading
@@ -12,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +21,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..algebra.conditions import check_size_from_data
-from ..algebra.sizes import Size
+from ..algebra.sizes import Size, dims_in
 from ..errors import InputError, PackageError
 from ..targets.cpu import INSTRUCTION_SETS
 from ..targets.host import missing_features
 from .cgroups import cpu_quota
 from .manifest import Manifest, Step
-from .memory import aligned, allocate, dtype_named
+from .memory import address_of, aligned, allocate, dtype_named
 from .mla import fault
 from .package import LIBRARY, WEIGHTS, Package
 from .signals import Poll, SignalWatch
@@ -147,12 +149,16 @@ class NativeStep:
         self._library, self._calls = library, manifest.calls
         self._entry = library[step.function]
         self._entry.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
-        self._dims, self._input_dims = manifest.variables, [dim.name for dim in manifest.input_dims]
+        self._dims = manifest.variables
         self._results = [(tensor.sizes, dtype_named(tensor.dtype)) for tensor in step.results]
-        self._shapes = [tensor.shape for tensor in step.results]
-        all_sizes = [tensor.sizes for tensor in step.results]
-        self._rooms = lru_cache(REMEMBERED_SHAPES)(partial(_rooms, all_sizes, self._input_dims))
-        self._has_sizes_from_data = len(self._dims) > len(self._input_dims)
+        self._types = [(tensor.shape, dtype_named(tensor.dtype)) for tensor in step.results]
+        given = [*manifest.input_dims, *manifest.state_dims]
+        used = dims_in(size for sizes, _ in self._results for size in sizes)
+        self._given_dims = [dim.name for dim in used if dim in given]
+        self._rooms = lru_cache(REMEMBERED_SHAPES)(partial(_rooms, self._results, self._given_dims))
+        self._has_sizes_from_data = len(self._dims) > len(given)
+        pointers = len(step.arguments) + len(step.results) + bool(manifest.state) + bool(self._dims)
+        self._pack_pointers, self._sizes = struct.Struct(f"{pointers}P").pack, ctypes.c_int64 * len(self._dims)
 
     def __call__(
         self,
@@ -160,37 +166,34 @@ class NativeStep:
         arguments: Sequence[NDArray[Any]],
         values: dict[str, int],
         given: Mapping[int, NDArray[Any]],
+        state: int | None = None,
     ) -> list[NDArray[Any]]:
-        """Compute the results, of which some may be `given` arrays, by position.
+        """Compute the results, of which some may be `given` arrays, by position. `state` is the address of its memory.
 
         `values` has those of all the dims, and gets the ones that this step takes from data.
         """
-        rooms = self._shapes
+        types = self._rooms(*[values[name] for name in self._given_dims]) if values else self._types
+        if given:
+            results = [given[n] if n in given else np.empty(*type) for n, type in enumerate(types)]
+        else:
+            results = [*starmap(np.empty, types)]
+        pointers = [*map(address_of, arguments), *map(address_of, results)]
+        if state is not None:
+            pointers.append(state)
+        slots: Any = ()
         if values:
-            rooms = self._rooms(*[values[name] for name in self._input_dims])
-        results = [
-            given[position] if position in given else np.empty(rooms[position], dtype)
-            for position, (_, dtype) in enumerate(self._results)
-        ]
-        if not values:
-            self._enter(workspace, [*arguments, *results])
-            return results
-        slots = np.array([*values.values()], np.int64)
-        self._enter(workspace, [*arguments, *results, slots])
+            slots = self._sizes(*values.values())
+            pointers.append(ctypes.addressof(slots))
+        if status := self._entry(workspace.address, self._pack_pointers(*pointers)):
+            if status == _BAD_SIZE:
+                for dim, value in zip(self._dims, slots, strict=True):
+                    check_size_from_data(dim, value)
+            raise self._failure(workspace)
         if not self._has_sizes_from_data:
             return results
-        values.update(zip(values, slots.tolist(), strict=True))
+        values.update(zip(values, slots, strict=True))
         shapes = [shape_at(sizes, values) for sizes, _ in self._results]
         return list(map(_start_of, results, shapes))
-
-    def _enter(self, workspace: Workspace, arrays: Sequence[NDArray[Any]]) -> None:
-        io = (ctypes.c_void_p * len(arrays))(*[array.ctypes.data for array in arrays])
-        status = self._entry(workspace.address, io)
-        if status == _BAD_SIZE:
-            for dim, value in zip(self._dims, arrays[-1].tolist(), strict=True):
-                check_size_from_data(dim, value)
-        if status:
-            raise self._failure(workspace)
 
     def _failure(self, workspace: Workspace) -> BaseException:
         """Why the function stopped early."""
@@ -202,10 +205,12 @@ class NativeStep:
         return InputError(f"an index is out of range in node {nodes}. Check the inputs that it is computed from")
 
 
-def _rooms(results: Sequence[Sequence[Size]], names: Sequence[str], *values: int) -> list[Shape]:
-    """The shape to allocate for each result, given the values of the inputs' dims."""
+def _rooms(
+    results: Sequence[tuple[Sequence[Size], np.dtype[Any]]], names: Sequence[str], *values: int
+) -> list[tuple[Shape, np.dtype[Any]]]:
+    """The shape and type to allocate for each result, given the values of the dims that are known before the run."""
     known = dict(zip(names, values, strict=True))
-    return [room_for(sizes, known) for sizes in results]
+    return [(room_for(sizes, known), dtype) for sizes, dtype in results]
 
 
 def _start_of(room: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
@@ -221,10 +226,14 @@ class NativeCode:
         self._package, self._threads = package, threads
         self.library = open_library(package.files[LIBRARY].tobytes())
         self._pool = start_pool(self, self.library, threads)
-        self.process = os.getpid()
+        self.is_inherited = False
+        """Whether it was loaded before a fork, which its threads do not survive."""
+        self._main_thread = threading.main_thread().ident
+        _LOADED.add(self)
         self.steps = {
-            step.function: NativeStep(self.library, step, package.manifest)
-            for step in package.manifest.steps
+            step.function: NativeStep(self.library, step, manifest)
+            for manifest in package.manifest.entry_points.values()
+            for step in manifest.steps
             if step.native
         }
         self._idle: list[Workspace] = []
@@ -235,7 +244,7 @@ class NativeCode:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(self._package, self._threads, self._pool)
-        handles_signals = threading.get_ident() == threading.main_thread().ident
+        handles_signals = threading.get_ident() == self._main_thread
         workspace.context.next_poll = 0 if handles_signals else math.inf
         return workspace
 
@@ -243,3 +252,15 @@ class NativeCode:
         """Keep a workspace for the next run, unless its watch for signals is spent."""
         if not workspace.signals.raised:
             self._idle.append(workspace)
+
+
+_LOADED = weakref.WeakSet[NativeCode]()
+
+
+def _after_fork() -> None:
+    for code in _LOADED:
+        code.is_inherited = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

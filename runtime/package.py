@@ -19,7 +19,9 @@ from .manifest import Manifest, Weight, as_json_data
 from .memory import allocate, dtype_named
 from .shared_weights import map_shared
 
-FORMAT = 2
+FORMAT = 3
+_FORMAT_WITHOUT_STATE = 2
+"""Earlier releases read this format, and know nothing of state or of further entry points."""
 _FORMAT_WITHOUT_DIMS = 1
 """Earlier releases read this format, and would not pass run-time sizes to the entry functions."""
 IR = "model.mlir"
@@ -28,6 +30,11 @@ WEIGHTS = "weights.bin"
 
 Contents = Iterable[bytes | memoryview]
 """A file in pieces, so that a large one need never be whole in memory."""
+
+
+def ir_file(entry: str) -> str:
+    """The file with the IR of an entry point other than the first."""
+    return f"{entry}.mlir"
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,9 @@ class Package:
     @property
     def ir(self) -> str:
         return self.files[IR].tobytes().decode()
+
+    def ir_of(self, entry: str) -> str:
+        return self.ir if entry == self.manifest.entry else self.files[ir_file(entry)].tobytes().decode()
 
     def constant(self, digest: str) -> NDArray[Any]:
         """A weight in its own shape, whatever its layout."""
@@ -75,9 +85,15 @@ def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, Contents]
     """Write the files and a manifest that vouches for them: all of them, or none."""
     with replacing(folder) as staging:
         records = {name: _write_file(staging / name, files[name]) for name in sorted(files)}
-        version = FORMAT if manifest.dims else _FORMAT_WITHOUT_DIMS
-        document = {"format": version, **as_json_data(manifest), "files": records}
+        document = {"format": _format_of(manifest), **as_json_data(manifest), "files": records}
         (staging / MANIFEST).write_text(_format_manifest({**document, "sha256": _digest_of(document)}))
+
+
+def _format_of(manifest: Manifest) -> int:
+    """The earliest format that can hold a package."""
+    if manifest.state or manifest.entries:
+        return FORMAT
+    return _FORMAT_WITHOUT_STATE if manifest.dims else _FORMAT_WITHOUT_DIMS
 
 
 def _write_file(path: Path, contents: Contents) -> dict[str, int | str]:

@@ -22,17 +22,18 @@ class SizeBinder:
         self._inputs = [(tensor.name, tensor.sizes) for tensor in manifest.inputs]
         self._conditions = [condition.parsed for condition in manifest.conditions]
         self._least = {dim.name: dim.low for dim in manifest.variables}
+        self._state_dims = [dim.name for dim in manifest.state_dims]
         self._checked = lru_cache(REMEMBERED_SHAPES)(self._check)
 
-    def bind(self, shapes: tuple[Shape, ...]) -> dict[str, int]:
+    def bind(self, shapes: tuple[Shape, ...], of_state: Mapping[str, int]) -> dict[str, int]:
         """Each dim's value, in the manifest's order. Those that come from data start at their least."""
-        values = self._least | self._checked(shapes)
+        values = self._least | self._checked(shapes, *[of_state[name] for name in self._state_dims])
         if SEED.name in values:
             values[SEED.name] = new_seed()
         return values
 
-    def _check(self, shapes: tuple[Shape, ...]) -> dict[str, int]:
-        return bind_sizes(self._inputs, shapes, self._conditions)
+    def _check(self, shapes: tuple[Shape, ...], *of_state: int) -> dict[str, int]:
+        return bind_sizes(self._inputs, shapes, self._conditions, zip(self._state_dims, of_state, strict=True))
 
 
 def shape_at(sizes: Sequence[Size], values: Mapping[str, int]) -> Shape:

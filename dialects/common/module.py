@@ -28,8 +28,8 @@ def make_function(name: str, body: Block, results: Sequence[SSAValue]) -> FuncOp
 def make_module(body: Block, results: Sequence[SSAValue], inputs: Sequence[str], outputs: Sequence[str]) -> ModuleOp:
     """A model whose inputs are the block's arguments."""
     main = make_function("main", body, results)
-    _set_texts(main, "inputs", inputs)
-    _set_texts(main, "outputs", outputs)
+    set_texts(main, "inputs", inputs)
+    set_texts(main, "outputs", outputs)
     return ModuleOp([main])
 
 
@@ -55,33 +55,33 @@ def returned(function: FuncOp) -> Sequence[SSAValue]:
 
 def input_names(module: ModuleOp) -> list[str]:
     main = main_function(module)
-    return _texts(main, "inputs") or [f"input{position}" for position in range(len(main.args))]
+    return texts_of(main, "inputs") or [f"input{position}" for position in range(len(main.args))]
 
 
 def output_names(module: ModuleOp) -> list[str]:
     main = main_function(module)
-    return _texts(main, "outputs") or [f"output{position}" for position in range(len(returned(main)))]
+    return texts_of(main, "outputs") or [f"output{position}" for position in range(len(returned(main)))]
 
 
 def notices(module: ModuleOp) -> list[str]:
     """What `add_notice` has recorded."""
-    return _texts(module, "afe.notices")
+    return texts_of(module, "afe.notices")
 
 
 def add_notice(module: ModuleOp, text: str) -> None:
     """Tell the user of something decided on their behalf."""
-    _set_texts(module, "afe.notices", list(dict.fromkeys([*notices(module), text])))
+    set_texts(module, "afe.notices", list(dict.fromkeys([*notices(module), text])))
 
 
 def dims_of(module: ModuleOp) -> list[Dim]:
     """The variables of the model's run-time sizes: those of its inputs, and then those that come from data."""
-    return dims_in(map(parse_size, _texts(module, "afe.dims")))
+    return dims_in(map(parse_size, texts_of(module, "afe.dims")))
 
 
 def conditions_of(module: ModuleOp) -> list[Condition]:
     """What the inputs' sizes must satisfy, besides their ranges."""
     conditions: list[Condition] = []
-    for text in _texts(module, "afe.conditions"):
+    for text in texts_of(module, "afe.conditions"):
         parts = re.fullmatch(r"(.+?) (==|>=) 0: (.*)", text, re.DOTALL)
         if parts is None or not isinstance(size := parse_size(parts[1]), OpenSize):
             raise ModelError(f"{text!r} is not a condition such as 'n[1, 9] - m[1, 9] == 0: the reason'")
@@ -92,10 +92,10 @@ def conditions_of(module: ModuleOp) -> list[Condition]:
 def set_dims(module: ModuleOp, dims: Sequence[Dim], conditions: Sequence[Condition] = ()) -> None:
     """Record the model's run-time sizes. A model that has none gets no attributes."""
     if dims:
-        _set_texts(module, "afe.dims", [size_text(dim.size) for dim in dims])
+        set_texts(module, "afe.dims", [size_text(dim.size) for dim in dims])
     if conditions:
         texts = [f"{size_text(c.size)} {'==' if c.is_equality else '>='} 0: {c.reason}" for c in conditions]
-        _set_texts(module, "afe.conditions", texts)
+        set_texts(module, "afe.conditions", texts)
 
 
 def set_target(module: ModuleOp, target: Target) -> None:
@@ -117,11 +117,11 @@ def _parse_target(text: str) -> Target:
     return Target.from_text(text)
 
 
-def _texts(op: Operation, key: str) -> list[str]:
+def texts_of(op: Operation, key: str) -> list[str]:
     """The strings in an op's attribute, which may be absent."""
     texts = op.attributes.get(key)
     return [unescape(text) for text in texts] if isa(texts, ArrayAttr[StringAttr]) else []
 
 
-def _set_texts(op: Operation, key: str, texts: Sequence[str]) -> None:
+def set_texts(op: Operation, key: str, texts: Sequence[str]) -> None:
     op.attributes[key] = ArrayAttr(map(escape, texts))

@@ -12,6 +12,7 @@ All ops share one syntax: results, name, operands, settings, an index expression
 from xdsl.ir import Dialect
 
 from ..common.attributes import IndexAttr, LayoutAttr, MappingAttr
+from .buffer import UNTIED as UNTIED
 from .buffer import AllocOp, ArenaOp, BorderOp, EnterOp, LocalOp, TensorOp, ViewOp, WeightsOp, WriteOp, arena_bytes
 from .nest import (
     AccessOp,

@@ -2,14 +2,22 @@
 
 from abc import ABC
 from collections.abc import Sequence
-from math import prod
 from typing import Any, Self
 
 import numpy as np
 from xdsl.dialects.builtin import MemRefType, TensorType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, traits_def, var_operand_def, var_result_def
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import HasParent, SymbolTable
@@ -192,22 +200,50 @@ def require_callee(op: Operation, name: str, types: Sequence[Attribute]) -> None
     require(fits, f"{name} does not take ({', '.join(map(str, types))})")
 
 
+UNTIED = -1
+
+
 @irdl_op_definition
 class EnterOp(LowOp):
-    """The one native call of a chain of stages: the function gets buffers for the operands, then for the results."""
+    """The one native call of a chain of stages: the function gets buffers for the operands, then for the results.
+
+    In a model with state, `tied` has for each result the operand whose memory it takes over, or -1. Only then may the
+    function's buffers have layouts.
+    """
 
     name = "loop.enter"
+
     inputs = var_operand_def(TensorType)
     outputs = var_result_def(TensorType)
     function = prop_def(WordAttr)
+    tied = opt_prop_def(IntsAttr)
+
+    def _buffers(self) -> Sequence[SSAValue]:
+        """The function's arguments."""
+        callee = SymbolTable.lookup_symbol(self, self.function.data)
+        require(isinstance(callee, FuncOp), f"there is no function {self.function.data}")
+        return callee.args if isinstance(callee, FuncOp) else ()
 
     def check(self) -> None:
         tensors = (*self.inputs, *self.outputs)
-        require(all(map(is_dense, tensors)), "the operands and results must be dense")
-        require_callee(self, self.function.data, [buffer_for(tensor) for tensor in tensors])
+        if self.tied is None:
+            require(all(map(is_dense, tensors)), "the operands and results must be dense")
+            require_callee(self, self.function.data, [buffer_for(tensor) for tensor in tensors])
+            return
+        buffers, tied = self._buffers(), self.tied.data
+        fits = len(buffers) == len(tensors) and all(map(same_tensor, buffers, tensors))
+        require(fits, f"{self.function.data} does not take a buffer for each operand and result")
+        are_operands = all(UNTIED <= number < len(self.inputs) for number in tied)
+        require(len(tied) == len(self.outputs) and are_operands, "`tied` needs an operand's number for each result")
 
     def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
-        outputs = [_fresh_memory(result) for result in self.results]
-        machine.call(self.function.data, [*(array.flatten() for array in operands), *outputs])
-        shapes = [_shape_now(result, machine) for result in self.results]
-        return [memory[: prod(shape)].reshape(shape) for memory, shape in zip(outputs, shapes, strict=True)]
+        buffers, count = self._buffers(), len(operands)
+        memories = [_fresh_memory(buffer) for buffer in buffers]
+        for result, operand in enumerate(() if self.tied is None else self.tied.data, count):
+            if operand != UNTIED:
+                memories[operand] = memories[result] = max(memories[operand], memories[result], key=len)
+        for buffer, memory, array in zip(buffers, memories, operands, strict=False):
+            _layout_now(buffer, machine).write(memory, array)
+        machine.call(self.function.data, memories)
+        results = zip(buffers[count:], memories[count:], strict=True)
+        return [_layout_now(buffer, machine).read(memory, _shape_now(buffer, machine)) for buffer, memory in results]

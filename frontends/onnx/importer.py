@@ -6,7 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, NodeProto, defs
+import numpy as np
+from numpy.typing import ArrayLike
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, defs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
@@ -15,29 +17,35 @@ from ...algebra.sizes import dims_in
 from ...dialects.common.locations import node_location
 from ...dialects.common.module import add_notice, make_module, set_dims
 from ...dialects.common.narrow_ports import set_narrow_types
+from ...dialects.common.state import set_ties
 from ...dialects.common.tensors import sizes_of
 from ...dialects.graph import ConstantOp, HostOp, IfOp, LoopOp, Primitive, SetSizeOp
 from ...errors import ModelError
 from ...passes.goals import Goal
+from ...runtime.feeds import conform
+from ...runtime.manifest import OPEN_SIZE, TensorSpec
 from ...runtime.memory import is_narrow
 from .blockers import Blocked
 from .context import TypedBuilder, check
+from .element_types import element_type_of
 from .graphs import Scope
 from .limits import FIRST_OPSET
-from .loading import load_model
+from .loading import EditedModel, load_model
 from .narrow import from_bits, storage_type
 from .products import record_products
 from .protos import TensorReader
 from .registry import PORTS
 from .schemas import opsets_of
 from .session import Session
-from .signature import Given, InputShapes, chosen_outputs, real_inputs
+from .signature import Given, InputShapes, check_ties, chosen_outputs, declared_shape, real_inputs
 from .structure import check_size, functions_by_key, given_names, needed_nodes, reads
 from .values import Value, ValueType, tensors_of
 
+Source = str | os.PathLike[str] | ModelProto | EditedModel
+
 
 def import_onnx(
-    source: str | os.PathLike[str] | ModelProto,
+    source: Source,
     *,
     shapes: Mapping[str, Sequence[Given]] | None = None,
     dims: Mapping[str, Given] | None = None,
@@ -46,6 +54,8 @@ def import_onnx(
     weights: bool = True,
     optimize: str = "speed",
     data_bound: int | None = None,
+    state: Mapping[str, str | None] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
 ) -> ModuleOp:
     """Import a model from a file or a proto.
 
@@ -53,21 +63,25 @@ def import_onnx(
     A pair in place of a size is a range, within which each run settles it. `data_bound` is the most that a length
     which the model computes may be, unless it has a natural bound or one in `dims`.
 
+    `state` ties outputs to the inputs that they become in the next run, and `constants` gives some inputs their values.
     Without `weights`, external data that is absent becomes constants without data. With `optimize="exact"`, no operator
     is given weights of zero, through which a NaN would spread.
     One `ModelError` lists everything that stands in the way.
     """
     importer = Importer(source, weights, Goal.named(optimize))
     importer.session.dims.default_bound = data_bound
+    importer.state, importer.constants = state or {}, constants or {}
     return importer.run(shapes or {}, dims or {}, outputs, batch_size)
 
 
 class Importer:
     """One import of a model. `import_onnx` explains the arguments."""
 
-    def __init__(self, source: str | os.PathLike[str] | ModelProto, weights: bool = True, goal: Goal = Goal.SPEED):
+    def __init__(self, source: Source, weights: bool = True, goal: Goal = Goal.SPEED):
         if isinstance(source, ModelProto):
             path, self.model = None, source
+        elif isinstance(source, EditedModel):
+            path, self.model = source.path, source.proto
         else:
             try:
                 path = Path(source)
@@ -78,6 +92,8 @@ class Importer:
         self.session = Session(TensorReader(path, weights), functions_by_key(self.model.functions), goal=goal)
         self.arguments: dict[SSAValue, str] = {}
         """The names of the model's inputs."""
+        self.state: Mapping[str, str | None] = {}
+        self.constants: Mapping[str, ArrayLike] = {}
         self._narrow_types: dict[str, str] = {}
 
     def run(
@@ -92,7 +108,10 @@ class Importer:
         check(self.model.HasField("graph"), f"{self.name} has no graph: export it again")
         scope = Scope(session, Block(), self._opsets(), declared={v.name: v.type for v in graph.value_info})
         check_size(graph, session.functions)
-        names = chosen_outputs(graph, outputs)
+        check_ties(graph, self.state, self.constants)
+        written = {name: output for name, output in self.state.items() if output is not None}
+        names = [name for name in chosen_outputs(graph, outputs) if outputs or name not in written.values()]
+        names += written.values()
         # Protobuf gives bytes for text that is not UTF-8.
         for name in (*names, *(input.name for input in real_inputs(graph))):
             check(type(name) is str, f"the name {name!r} is not UTF-8: rename that tensor")
@@ -115,6 +134,7 @@ class Importer:
         from_data = [op.defined for op in scope.block.ops if isinstance(op, SetSizeOp)]
         seeds = [SEED] if session.dims.draws else []
         set_dims(module, [*of_inputs, *from_data, *seeds], on_entry)
+        set_ties(module, [name for name in self.arguments.values() if name in self.state], list(written))
         record_products(module, graph)
         set_narrow_types(module, self._narrow_types)
         for notice in dict.fromkeys(session.notices):
@@ -131,18 +151,29 @@ class Importer:
         return opsets
 
     def _add_inputs(self, scope: Scope, shapes: InputShapes, needed: Collection[str] | None) -> None:
-        """Make the block's arguments. If the model is cut, only the `needed` inputs stay."""
-        for input in real_inputs(self.model.graph):
-            if needed is not None and input.name not in needed:
+        """Make the block's arguments. If the model is cut, only the `needed` inputs stay. State comes last."""
+        for input in sorted(real_inputs(self.model.graph), key=lambda input: input.name in self.state):
+            if needed is not None and input.name not in (*needed, *self.state, *self.constants):
                 self.session.notices.append(f"input {input.name!r} is dropped, as the chosen outputs do not need it")
                 continue
             try:
                 check(input.name not in scope.names, "it is listed twice: export the model again")
-                scope.names[input.name] = self._add_input(scope.block, input.name, shapes.type_of(input))
+                if input.name in self.constants:
+                    scope.names[input.name] = self._add_constant(scope.block, input)
+                else:
+                    scope.names[input.name] = self._add_input(scope.block, input.name, shapes.type_of(input))
             except ModelError as error:
                 self.session.blockers.add("input", input.name, str(error))
                 scope.names[input.name] = Blocked()
         self.session.notices += shapes.notices
+
+    def _add_constant(self, block: Block, input: ValueInfoProto) -> SSAValue:
+        """The value that the user gives an input, which must suit what the file says of it."""
+        value, declared = self.constants[input.name], declared_shape(input)
+        sizes = [""] * np.ndim(value) if declared is None else declared
+        shape = tuple(size if isinstance(size, int) else OPEN_SIZE for size in sizes)
+        tensor = TensorSpec(input.name, shape, element_type_of(input.type.tensor_type.elem_type).name)
+        return TypedBuilder(self.session, block, node_location(input.name)).tensor(conform(tensor, value).copy())
 
     def _add_input(self, block: Block, name: str, type: ValueType) -> SSAValue:
         """An input of a narrow type arrives as its bit patterns."""
@@ -150,6 +181,8 @@ class Importer:
         assert dtype is not None
         argument = g.argument(replace(type, dtype=storage_type(dtype)) if is_narrow(dtype) else type)
         self.arguments[argument] = name
+        if name in self.state:
+            self.session.state.add(argument)
         if not is_narrow(dtype):
             return argument
         self._narrow_types[name] = dtype.name

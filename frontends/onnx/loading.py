@@ -1,6 +1,7 @@
 """Reading a model's file, and saying what it is when it is not ONNX."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -27,6 +28,14 @@ _OTHER_FILES = {
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html)": "a web page: download the raw file",
 }
 """How files of other kinds begin, and what to tell the user."""
+
+
+@dataclass(frozen=True)
+class EditedModel:
+    """A model that has been read and changed. Its external data still lies beside its file."""
+
+    proto: ModelProto
+    path: Path
 
 
 def load_model(path: Path) -> ModelProto:

@@ -31,6 +31,8 @@ class Session:
     types: dict[SSAValue, ValueType] = field(default_factory=dict[SSAValue, ValueType])
     """The types that the IR does not state in full: of narrow tensors, those of unknown rank, and packed values."""
     dims: Dims = field(default_factory=Dims)
+    state: set[SSAValue] = field(default_factory=set[SSAValue])
+    """The inputs that are tensors of the state."""
     nodes: int = 0
     """How many nodes have been imported."""
 

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from ...algebra.sizes import Size, dims_in, greatest, least, maximum, minimum
+from ...algebra.sizes import Size, dims_in, greatest, least, maximum, minimum, product
 from ...algebra.space import DType
-from ...dialects.common.tensors import Array, dtype_of, is_open, is_static, shape_of, size_of
+from ...dialects.common.tensors import Array, dtype_of, is_open, is_static, shape_of, size_of, sizes_of
 from ...dialects.graph import (
+    BroadcastOp,
     CastOp,
     ConcatOp,
     ElementwiseOp,
@@ -96,6 +97,8 @@ def worked_out(op: Primitive) -> Array | None:
     """The result as an array of sizes, if it follows from open sizes and constants alone."""
     if isinstance(op, CastOp) and dtype_of(op.input).kind == "f":
         return _rounded(op) if dtype_of(op.result).kind == "i" else None
+    if isinstance(op, ReduceOp) and is_open(op.input):
+        return _counted(op)
     if not any(isinstance(value.owner, SizesOp) for value in op.inputs) or is_open(op.result):
         return None
     arrays = [array for value in op.inputs if (array := sizes_in(value)) is not None]
@@ -113,6 +116,17 @@ def worked_out(op: Primitive) -> Array | None:
     except OpenSizeError:
         return None
     return result if result is not None and _fits(result, dtype_of(op.result)) else None
+
+
+def _counted(op: ReduceOp) -> Array | None:
+    """The sum of one integer that is repeated along open axes, as a mask of ones is counted."""
+    source = op.input.owner
+    number = splat_value(source.input) if isinstance(source, BroadcastOp) else None
+    if number is None or op.by.data != "add" or dtype_of(op.result) != np.int64 or is_open(op.result):
+        return None
+    total = product(sizes_of(op.input)[axis] for axis in op.axes.data) * int(number)
+    sums = np.full(op.shape, total, object) if 0 < size_of(op.result) <= MOST_SIZES else None
+    return sums if sums is not None and _fits(sums, dtype_of(op.result)) else None
 
 
 def _evaluated(op: Primitive, arrays: list[Array]) -> Array | None:

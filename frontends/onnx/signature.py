@@ -77,6 +77,17 @@ def _range_of(given: Any) -> Range | None:
             return (int(given), int(given)) if _is_size(given) else None
 
 
+def check_ties(graph: GraphProto, state: Mapping[str, str | None], constants: Mapping[str, object]) -> None:
+    """Refuse state and constants that name what the graph does not have."""
+    for option, given in (("state", state), ("constants", constants)):
+        check(hasattr(given, "items"), f"{option} must be a dict by the names of inputs, not {given!r}")
+    inputs = [input.name for input in real_inputs(graph)]
+    for name in (*constants, *(name for name, output in state.items() if output is None)):
+        _require_among(name, inputs, "input")
+    if written := [output for output in state.values() if output is not None]:
+        chosen_outputs(graph, written)
+
+
 def chosen_outputs(graph: GraphProto, outputs: Sequence[str] | None) -> list[str]:
     """The names of the tensors that the user asks for, or else of the graph's own outputs."""
     if outputs is None:

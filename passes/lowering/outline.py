@@ -17,10 +17,10 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from ...algebra.sizes import Size
+from ...algebra.sizes import Dim, Size
 from ...dialects import apu, loop
 from ...dialects.common.interfaces import free_values
-from ...dialects.common.module import functions, make_function
+from ...dialects.common.module import dims_of, functions, make_function
 from ...dialects.common.numbers import IntAttr, SizeAttr, WordAttr
 from ...dialects.graph import ConstantOp, ContractionOp, ReducingOp, YieldOp, splat_value
 from ...dialects.kernel import KEEPS_DENORMALS
@@ -63,6 +63,7 @@ def _writers(function: FuncOp) -> list[loop.WriteOp | loop.BorderOp]:
 class _Outliner:
     def __init__(self, module: ModuleOp):
         self.module = module
+        self.dims = dims_of(module)
         self.names = {function.sym_name.data for function in functions(module)}
 
     def replace_source_of(self, first: loop.WriteOp) -> None:
@@ -90,7 +91,7 @@ class _Outliner:
             if isinstance(weights, loop.WeightsOp) and is_pair_safe(weights.value.data.array):
                 read.attributes[PAIR_SAFE] = UnitAttr()
         buffers = [*(read.buffer for read in reads), *outputs]
-        name = f"{_summary(op)}_{_digest(op, buffers)}"
+        name = f"{_summary(op)}_{_digest(op, buffers, self.dims)}"
         if name not in self.names:
             self.names.add(name)
             self.module.body.block.add_op(_function(name, op, [read.buffer for read in reads], outputs, stage))
@@ -135,12 +136,13 @@ def _summary(op: Operation) -> str:
     return "_".join(words[:_WORDS_IN_NAME]) or "copy"
 
 
-def _digest(op: Operation, buffers: Sequence[SSAValue]) -> str:
+def _digest(op: Operation, buffers: Sequence[SSAValue], dims: Sequence[Dim]) -> str:
     """A hash of everything that an op's code depends on. Its location and its stage are not part of that."""
     ignored = ["stage"]
     if not any(isinstance(inner, ContractionOp) or inner.name == "graph.exp" for inner in op.walk()):
         ignored.append(KEEPS_DENORMALS)  # Nothing else would flush them.
     facts: list[object] = [str(buffer.type) for buffer in buffers]
+    facts += dims  # Its code finds a size by the dim's place, which differs between the entry points of a package.
     for value in free_values([op]):
         facts.append((str(value.type), repr(splat_value(value)), has_safe_pairs(value)))
     numbers: dict[SSAValue, int] = {}

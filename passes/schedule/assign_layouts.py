@@ -3,10 +3,11 @@
     %a = apu.kernel -> tensor<4x2xf32> {...}            %a = apu.kernel -> tensor<4x2xf32, #loop.layout<[4:5], [2:1]>>
     %y = graph.concat %a, %b axis 1 : tensor<4x5xf32>   %y = graph.concat %a, %b axis 1 : tensor<4x5xf32>
 
-A part that cannot be, such as an input or a part of two wholes, is copied by a kernel of its own.
+A part that cannot be, such as an input or a part of two wholes, is copied by a kernel of its own. The state is
+laid out as it lies in its room, so the old part of a cache that grows is in place already.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -21,6 +22,7 @@ from ...dialects.common.attributes import layout_of, with_layout
 from ...dialects.common.tensors import rank_of, room_of, sizes_of
 from ...dialects.graph import ConcatOp, PadOp, ReshapeOp, SetSizeOp
 from ...dialects.kernel import KernelOp
+from .state_layouts import appends, lay_out_state, reads_any_layout
 from .traversal import compiled_stages, tensor_blocks
 
 
@@ -52,11 +54,6 @@ def are_known_at(sizes: Iterable[Size], op: Operation) -> bool:
     return True
 
 
-def _reads_any_layout(op: Operation) -> bool:
-    """Whether an op takes operands of any layout, as pads, concatenations and the ops in kernels do."""
-    return isinstance(op, PadOp | ConcatOp) or isinstance(op.parent_op(), KernelOp)
-
-
 def _can_take(value: SSAValue, layout: Layout, block: Block) -> bool:
     """Whether a value can be computed in place, with this layout, for a whole in this block."""
     producer = value.owner
@@ -66,16 +63,16 @@ def _can_take(value: SSAValue, layout: Layout, block: Block) -> bool:
         return True
     if isinstance(producer, ReshapeOp) or not are_known_at(layout.steps, producer):
         return False
-    return all(_reads_any_layout(use.operation) for use in value.uses)
+    return all(reads_any_layout(use.operation) for use in value.uses)
 
 
-def assign_layouts(block: Block, kind: type[KernelOp]) -> None:
-    """Work back from the last op, as a whole may itself be a part of a later one."""
-    placed: set[SSAValue] = set()
+def assign_layouts(block: Block, kind: type[KernelOp], appending: Collection[ConcatOp] = ()) -> None:
+    """Work back from the last op, as a whole may itself be a part of a later one. Some are `appending` to the state."""
+    placed: set[SSAValue] = {op.result for op in appending}
     for op in reversed([op for op in block.ops if isinstance(op, PadOp | ConcatOp)]):
         for position, (_, layout) in enumerate(parts(op)):
             value = op.operands[position]
-            if not room_of(value):
+            if not room_of(value) or (position == 0 and op in appending):
                 continue
             if value in placed or not _can_take(value, layout, block):
                 copy = kind(Block(), value)
@@ -90,6 +87,8 @@ class AssignLayoutsPass(ModulePass):
     name = "assign-layouts"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        lay_out_state(op)
+        appending = set(appends(op).values())
         for stage in compiled_stages(op):
             for block in tensor_blocks(stage):
-                assign_layouts(block, stage.KERNEL)
+                assign_layouts(block, stage.KERNEL, appending)

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
+from math import prod
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -32,6 +33,7 @@ from ...dialects.graph import (
     ConcatOp,
     ContractionOp,
     ElementwiseOp,
+    MatmulOp,
     PadOp,
     ReduceOp,
     ReducingOp,
@@ -53,6 +55,10 @@ MAX_INDEX_OPERATIONS = 24
 MAX_PLACES = 8
 """The most elements of an op that a kernel computes for one result. In a chain of diamonds they would multiply."""
 MAX_UNPACKING_OPS = 4
+
+
+MAX_ROWS_IN_PLACE = 8
+"""The most rows that read a transposed matrix where it lies, as a token's queries read a cache of keys."""
 
 
 class Reuse(IntEnum):
@@ -152,7 +158,20 @@ def _stays_simple(view: ViewOp, reading: Reading) -> bool:
     strides = [offset.stride(name) for name in sorted(offset.variables, key=int)]
     is_contiguous = not strides or strides[-1] == 1
     is_short = reading.at[-1].high < FEW_CHANNELS and dtype_of(view.input).kind == "f"
-    return None not in strides and (is_contiguous or is_short)
+    return None not in strides and (is_contiguous or is_short or _is_read_seldom(view, reading, strides))
+
+
+def _is_read_seldom(view: ViewOp, reading: Reading, strides: Sequence[int | None]) -> bool:
+    """Whether a view is a float matmul's transposed right side, with too few rows on the left to repay a copy."""
+    product = reading.group.anchor
+    if not isinstance(product, MatmulOp) or dtype_of(view.input).kind != "f" or list(strides[-2:-1]) != [1]:
+        return False
+    right = product.rhs
+    while right is not view.result and isinstance(right.owner, ViewOp):
+        right = right.owner.input
+    *rows, _ = map(typical, product.result_sizes)
+    matrices = prod(map(typical, sizes_of(product.rhs)[:-2]))
+    return right is view.result and prod(rows) <= MAX_ROWS_IN_PLACE * matrices
 
 
 def _can_join(op: Computation, readings: list[Reading], anchor: Operation | None) -> bool:

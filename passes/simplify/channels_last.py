@@ -13,7 +13,8 @@ from itertools import pairwise
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.dialects.func import ReturnOp
+from xdsl.ir import BlockArgument, SSAValue
 from xdsl.passes import ModulePass
 
 from ...algebra.sizes import product, reshape_groups
@@ -89,10 +90,16 @@ def _moves_rows(op: GatherOp) -> bool:
     return sizes_of(op.indices)[-1] == 1 and bounds_of(op.result)[-1] > 1
 
 
+def _extends_an_input(op: Primitive) -> bool:
+    """Whether the model returns one of its inputs with more joined to it. Such a cache can grow in place."""
+    is_returned = any(isinstance(use.operation, ReturnOp) for use in op.result.uses)
+    return isinstance(op, ConcatOp) and isinstance(op.inputs[0], BlockArgument) and is_returned
+
+
 @rule(Primitive)
 def sink_transpose(op: Primitive, build: GraphBuilder) -> SSAValue | None:
     """Moves a transpose from an op's operands to its result, unless another operand would need a new one."""
-    if not isinstance(op, _SINKABLE):
+    if not isinstance(op, _SINKABLE) or _extends_an_input(op):
         return None
     owners = [value.owner for value in op.inputs]
     transposes = [

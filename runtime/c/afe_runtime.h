@@ -24,8 +24,9 @@ typedef struct afe_context {
   double next_poll;    /* when that is due. Set it to 0 before a run, or to infinity for no polls */
 } afe_context;
 
-/* An entry function runs a chain of native stages. `io` holds its inputs, then its outputs, all dense. If the model has
- * run-time sizes, an array of their values as int64_t comes last, and the function fills in those that come from data.
+/* An entry function runs a chain of native stages. `io` holds its inputs, then its outputs, all dense, and then
+ * the state's memory, if there is any. If the model has run-time sizes, an array of their values as int64_t comes last,
+ * and the function fills in those that come from data.
  * It returns 0, or 1 if a launch failed, or AFE_BAD_SIZE if a size from data is outside its range. */
 #define AFE_BAD_SIZE 3
 typedef int (*afe_entry)(afe_context *context, void *const *io);

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from ...targets.backend import Backend
 from ...targets.cpu import INSTRUCTION_SETS
 from ..display import counted, duration, print_json, print_notes, progress_bar, some_names
-from ..options import add_compile_options, add_json_option, compile_options
+from ..options import add_compile_options, add_json_option, compile_options, positive
 from ..placement_report import placement_lines
 
 if TYPE_CHECKING:
@@ -23,22 +23,35 @@ if TYPE_CHECKING:
 
 _REPORTED = (
     *("target", "instruction_set", "inputs", "outputs", "stages"),
-    *("weight_bytes", "arena_bytes", "scratch_bytes", "notices", "reasons", "dims"),
+    *("weight_bytes", "arena_bytes", "scratch_bytes", "notices", "reasons", "dims", "language"),
 )
 """The fields of the manifest that --json prints."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx or .mlir file")
+    parser.add_argument(
+        "model", type=Path, metavar="MODEL", help="an .onnx or .mlir file, or a language model's folder"
+    )
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the package's folder")
     parser.add_argument("--emit", choices=("package", "c"), default="package", help="c: sources that need no Python")
     parser.add_argument("--prefix", metavar="NAME", help="of the symbols in C (default: model)")
     add_json_option(parser)
+    add = parser.add_argument_group("state").add_argument
+    add("--context", type=positive, metavar="N", help="the tokens that a language model has room for (default: 2048)")
+    add("--state", type=_tie, action="append", metavar="INPUT=OUTPUT", help="keep an output as the next run's input")
     add_compile_options(parser)
+
+
+def _tie(text: str) -> tuple[str, str]:
+    input, _, output = text.partition("=")
+    if not input or not output:
+        raise argparse.ArgumentTypeError(f"expected the names of an input and an output, like h=h_next, not {text!r}")
+    return input, output
 
 
 def run(args: argparse.Namespace) -> None:
     from ...runtime.manifest import as_json_data
+    from ...runtime.state import state_bytes
 
     atexit.register(gc.freeze)  # Or Python would spend half a second on freeing the IR as it exits.
     start = time.perf_counter()
@@ -46,6 +59,10 @@ def run(args: argparse.Namespace) -> None:
         from ...api.compile import compile_package, compile_sources
 
         options = compile_options(args)
+        if args.context is not None:
+            options["context"] = args.context
+        if args.state:
+            options["state"] = dict(args.state)
         if args.emit == "c":
             del options["cc"], options["op_debug_level"]
             prefix = "model" if args.prefix is None else args.prefix
@@ -65,6 +82,8 @@ def run(args: argparse.Namespace) -> None:
         extra = {"kernels": _kernel_count(manifest), "fallback_nodes": manifest.interpreted_nodes, "seconds": seconds}
         if footprint is not None:
             facts["footprint"] = asdict(footprint)
+        if manifest.state or manifest.entries:
+            facts |= {"entries": list(manifest.entry_points), "state_bytes": state_bytes(manifest.state)}
         print_json({"package": str(args.output), **facts, **extra})
     else:
         print(f"Wrote {args.output} for {manifest.target} ({manifest.instruction_set}) in {duration(seconds)}")
@@ -106,22 +125,29 @@ def _flash_and_ram(size: Footprint) -> str:
 
 
 def _kernel_count(manifest: Manifest) -> int:
-    return len({call.kernel for call in manifest.calls})
+    return len({call.kernel for entry in manifest.entry_points.values() for call in entry.calls})
 
 
 def _summary(manifest: Manifest) -> str:
     from ...algebra.conditions import SEED
+    from ...runtime.state import state_bytes
 
     backends = Counter(Backend(stage.backend).name for stage in manifest.stages)
     stages = ", ".join(f"{count} {name}" for name, count in backends.items()) or "none"
     fallbacks = "none"
     if nodes := manifest.interpreted_nodes:
         fallbacks = f"{counted(len(nodes), 'node')} on the interpreter: {some_names(nodes)}"
-    calls = f"{counted(len(manifest.calls), 'call')} to {counted(_kernel_count(manifest), 'kernel')}"
+    launches = sum(len(entry.calls) for entry in manifest.entry_points.values())
+    calls = f"{counted(launches, 'call')} to {counted(_kernel_count(manifest), 'kernel')}"
     ranges = ", ".join(
         f"{dim.name}={dim.low}..{dim.high}" for dim in manifest.variables if dim.low < dim.high and dim != SEED
     )
-    return (f"  sizes      {ranges}\n" if ranges else "") + (
+    head = f"  entries    {', '.join(manifest.entry_points)}\n" if manifest.entries else ""
+    if manifest.state:
+        head += f"  state      {counted(len(manifest.state), 'tensor')} in {state_bytes(manifest.state):,} bytes\n"
+    if ranges:
+        head += f"  sizes      {ranges}\n"
+    return head + (
         f"  stages     {stages}; {calls}\n"
         f"  fallbacks  {fallbacks}\n"
         f"  bytes      {manifest.weight_bytes:,} of weights, {manifest.arena_bytes:,} of arena, "

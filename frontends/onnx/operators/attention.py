@@ -9,10 +9,10 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from ....algebra.sizes import Size, dims_in, fixed, greatest
-from ....dialects.common.tensors import dtype_of, rank_of, sizes_of
+from ....dialects.common.tensors import dtype_of, is_open, rank_of, sizes_of
 from ....dialects.graph import SoftmaxOp, splat_value
 from ..context import Context, check
-from ..idioms import combine, positions
+from ..idioms import combine, positions, unsqueeze
 from ..protos import dtype_from_onnx
 from ..registry import operator
 
@@ -44,6 +44,11 @@ def grouped_matmul(g: Context, x: SSAValue, shared: SSAValue) -> SSAValue:
     batch, heads, queries, depth = sizes_of(x)
     _, groups, _, columns = sizes_of(shared)
     check(fixed(groups) and fixed(heads) % groups == 0, f"{heads} query heads cannot share {groups} key heads")
+    if is_open(shared) and groups != heads:
+        # An open number of queries does not run on from one head to the next, so the group gets an axis of its own.
+        grouped = g.reshape(x, (batch, groups, heads // groups, queries, depth))
+        product = g.matmul(grouped, unsqueeze(g, shared, [2]))
+        return g.reshape(product, (sizes_of(product)[0], heads, queries, columns))
     # The heads of a group count as one long sequence of queries.
     rows = g.reshape(x, (batch, groups, heads // groups * queries, depth))
     product = g.matmul(rows, shared)

@@ -1,19 +1,23 @@
 """com.microsoft's GroupQueryAttention: the causal attention of language models, with their cache of keys and values.
 
 The shapes do not tell how much of the cache is in use. Each sequence of the batch has a length of its own, which is
-known only at run time, and the new tokens are its last.
+known only at run time, and the new tokens are its last. Where the whole past is known to be in use, as it is in
+state, the cache is a concatenation, and its sizes may be open.
 """
 
 import numpy as np
 from onnx import ValueInfoProto, helper
 from xdsl.ir import SSAValue
 
-from ....dialects.common.tensors import dtype_of, rank_of, shape_of, size_of
-from ....dialects.graph import SoftmaxOp, constant_value
+from ....algebra.conditions import UNPADDED
+from ....algebra.sizes import Size, dims_in, fixed, greatest
+from ....dialects.common.tensors import dtype_of, is_open, rank_of, shape_of, size_of, sizes_of
+from ....dialects.graph import SetSizeOp, SoftmaxOp, constant_value
 from ....errors import ModelError
 from ..context import Context, check
 from ..idioms import along, positions, split, widen
 from ..registry import MICROSOFT, operator
+from ..shape_arithmetic import sizes_in
 from .attention import (
     HEAD_AXIS,
     KEY_AXIS,
@@ -31,12 +35,12 @@ def _heads(
     g: Context, query: SSAValue, key: SSAValue | None, value: SSAValue | None, heads: int, key_heads: int
 ) -> list[SSAValue]:
     """The query, key and value as [batch, head, token, feature]. The query alone may hold all three."""
-    check(rank_of(query) == 3, f"the query must have 3 axes, but has shape {shape_of(query)}")
+    check(rank_of(query) == 3, f"the query must have 3 axes, but has shape {sizes_of(query)}")
     if key is None or value is None:
         check(key is None and value is None, "key and value go together")
         packed = split_heads(g, query, heads + 2 * key_heads)
         return split(g, packed, (heads, key_heads, key_heads), HEAD_AXIS)
-    check(shape_of(key)[:2] == shape_of(query)[:2], "the key must have as many tokens as the query")
+    check(sizes_of(key)[:2] == sizes_of(query)[:2], "the key must have as many tokens as the query")
     return [split_heads(g, query, heads), split_heads(g, key, key_heads), split_heads(g, value, key_heads)]
 
 
@@ -46,7 +50,7 @@ def _per_sequence(g: Context, counts: SSAValue, batch: int) -> SSAValue:
     return g.reshape(g.cast(counts, np.int32), (batch, 1, 1, 1))
 
 
-def _given_positions(g: Context, position_ids: SSAValue, tokens: int, longest: SSAValue) -> SSAValue:
+def _given_positions(g: Context, position_ids: SSAValue, tokens: Size, longest: SSAValue) -> SSAValue:
     """The tokens' positions, as [batch, token].
 
     In a first prompt, where every token is new, all sequences count on from the first id.
@@ -55,6 +59,22 @@ def _given_positions(g: Context, position_ids: SSAValue, tokens: int, longest: S
     is_first_prompt = g.apply("equal", g.reshape(longest, ()), tokens)
     counted, given = token_positions(g, first_id, tokens), token_positions(g, position_ids, tokens)
     return g.apply("select", is_first_prompt, counted, given)
+
+
+def _uses_all(g: Context, past: SSAValue | None, last_positions: SSAValue, total: Size) -> bool:
+    """Whether each sequence has `total` tokens. With a past that is state it must, or the run stops."""
+    if (known := sizes_in(last_positions)) is not None and dims_in(known.flat):
+        return all(position + 1 == total for position in known.flat)
+    if past not in g.session.state or not is_open(past):
+        return False
+    dims = g.session.dims
+    if last_positions not in dims.counts:
+        g.require_own_block()
+        excess = g.apply("abs", g.apply("sub", g.cast(last_positions, np.int64), total - 1))
+        shortfall = g.apply("neg", g.reshape(g.reduce(excess, "max", range(rank_of(excess))), ()))
+        g.insert(SetSizeOp(shortfall, dims.new(UNPADDED, 0, 0)))
+        dims.counts[last_positions] = total - 1
+    return True
 
 
 def _appended(g: Context, past: SSAValue | None, new: SSAValue, used: SSAValue, capacity: int) -> SSAValue:
@@ -81,9 +101,12 @@ def _resized_at_run_time(g: Context, cache: SSAValue, tokens: SSAValue) -> SSAVa
     return resized
 
 
-def _with_keys(g: Context, x: SSAValue, keys: int) -> SSAValue:
+def _with_keys(g: Context, x: SSAValue, keys: Size) -> SSAValue:
     """Scores or their bias, cut or padded with zeros to this many keys."""
-    check(rank_of(x) == 4, f"the attention bias must have 4 axes, but has shape {shape_of(x)}")
+    check(rank_of(x) == 4, f"the attention bias must have 4 axes, but has shape {sizes_of(x)}")
+    if dims_in([keys]):
+        return x  # It then has to be as long as the keys.
+    keys = fixed(keys)
     missing = max(keys - shape_of(x)[KEY_AXIS], 0)
     return g.slice_axis(g.pad(x, [0, 0, 0, 0], [0, 0, 0, missing]), KEY_AXIS, range(keys))
 
@@ -147,30 +170,37 @@ def group_query_attention(
     check((past_key is None) == (past_value is None), "past_key and past_value go together")
     dtype = dtype_of(query)
     query, key, value = _heads(g, query, key, value, num_heads, kv_num_heads)
-    batch, _, tokens, _ = shape_of(query)
-
-    lengths = g.apply("add", _per_sequence(g, last_positions, batch), 1)
-    if new_lengths is None:
-        fresh = g.apply("min", lengths, tokens)
+    batch, _, tokens, _ = sizes_of(query)
+    past = 0 if past_key is None else sizes_of(past_key)[TOKEN_AXIS]
+    is_whole = new_lengths is None and _uses_all(g, past_key, last_positions, past + tokens)
+    if is_whole:
+        lengths, used = g.operand(past + tokens, np.int32), g.operand(past, np.int32)
     else:
-        fresh = _per_sequence(g, new_lengths, batch)
-    used = g.apply("sub", lengths, fresh)
+        lengths = g.apply("add", _per_sequence(g, last_positions, fixed(batch)), 1)
+        if new_lengths is None:
+            fresh = g.apply("min", lengths, fixed(tokens))
+        else:
+            fresh = _per_sequence(g, new_lengths, fixed(batch))
+        used = g.apply("sub", lengths, fresh)
     query_place = g.apply("add", used, positions(g, (1, 1, tokens, 1), TOKEN_AXIS, np.int32))
 
     if do_rotary:
         if cosines is None or sines is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        places = g.reshape(query_place, (batch, tokens))
+        places = g.reshape(query_place, (sizes_of(query_place)[0], tokens))
         if position_ids is not None:
             places = _given_positions(g, position_ids, tokens, longest)
         options = {"interleaved": rotary_interleaved, "rotary_embedding_dim": 2 * shape_of(cosines)[-1]}
         query, key = (rotary_embedding(g, x, cosines, sines, places, **options) for x in (query, key))
 
-    past = 0 if past_key is None else shape_of(past_key)[TOKEN_AXIS]
-    is_size_known = constant_value(longest) is not None
-    capacity = max(past, g.number(longest, "total_sequence_length")) if is_size_known else past + tokens
-    check(capacity >= tokens, f"total_sequence_length is {capacity}, but there are {tokens} new tokens")
-    key, value = _appended(g, past_key, key, used, capacity), _appended(g, past_value, value, used, capacity)
+    is_size_known, capacity = is_whole or constant_value(longest) is not None, past + tokens
+    if not is_whole:
+        if is_size_known:
+            capacity = max(fixed(past), g.number(longest, "total_sequence_length"))
+        check(capacity >= tokens, f"total_sequence_length is {capacity}, but there are {tokens} new tokens")
+        key, value = (_appended(g, *pair, used, fixed(capacity)) for pair in ((past_key, key), (past_value, value)))
+    elif past_key is not None and past_value is not None:
+        key, value = g.concat([past_key, key], TOKEN_AXIS), g.concat([past_value, value], TOKEN_AXIS)
 
     scores = soft_capped(g, scaled_scores(g, widen(g, query), widen(g, key), scale or None), softcap)
     if bias is not None:
@@ -179,16 +209,22 @@ def group_query_attention(
     following = g.apply("add", query_place, 1)
     has_window = local_window_size >= 0
     start = g.apply("sub", following, local_window_size) if has_window else g.constant(0, np.int32)
-    end = g.apply("min", following, lengths) if causal else lengths
+    end = lengths
+    if causal:
+        end = following if is_whole else g.apply("min", following, lengths)
     key_place = positions(g, (1, 1, 1, capacity), KEY_AXIS, np.int32)
-    is_seen = g.apply("and", g.apply("less_equal", start, key_place), g.apply("less", key_place, end))
+    is_seen = g.apply("less", key_place, end)
+    if has_window:
+        is_seen = g.apply("and", g.apply("less_equal", start, key_place), is_seen)
+    if has_window or not is_whole or greatest(tokens) > 1:
+        scores = g.apply("select", is_seen, scores, -np.inf)
 
     sink = None
     if head_sink is not None:
         sink = along(g, widen(g, head_sink), HEAD_AXIS, 4)
     elif smooth_softmax == 1:
         sink = g.constant(0, dtype_of(scores))
-    weights = _softmax_with_sink(g, g.apply("select", is_seen, scores, -np.inf), sink)
+    weights = _softmax_with_sink(g, scores, sink)
     if local_window_size >= 0:  # The window of a padding token may hold no key.
         weights = g.apply("select", g.apply("less", start, end), weights, 0)
     y = g.cast(join_heads(g, grouped_matmul(g, weights, widen(g, value))), dtype)
