@@ -8,17 +8,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from numpy.typing import NDArray
+
+from ..algebra.conditions import SEED
 from ..codegen.kernel_meta import check_debug_level
+from ..codegen.program import Program
 from ..codegen.standalone import check_addressable, check_native, check_prefix, write_sources
-from ..dialects.text import parse_module
+from ..errors import SizeError
 from ..runtime.arrays import example_feeds
 from ..runtime.feeds import Feeds
 from ..runtime.folders import check_destination
-from ..runtime.interpreter import interpret
+from ..runtime.interpreter import load_program
 from ..runtime.manifest import Manifest
+from ..runtime.memory import as_bits, from_bits
 from ..runtime.model import Model, thread_count
 from ..runtime.native import available_cpus
-from ..runtime.package import read_package
+from ..runtime.package import ir_file, read_package
+from ..runtime.sizes import SizeBinder
+from ..runtime.state import State, run_interpreted
 from ..targets.target import Target, load_target
 from . import kernel_settings
 from .compiler import build_model, compilation_of
@@ -30,6 +37,9 @@ if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
     Source = str | os.PathLike[str] | ModelProto | ModuleOp | Mapping[str, Entry]
+
+_LOW_IN_RANGE = 0.3
+"""Where in their ranges the self-test of a model with state takes its sizes, so that several runs fit."""
 
 Progress = Callable[[str, float | None], None]
 """Is told what the compiler is doing, and what fraction of that is done, if it can say."""
@@ -103,7 +113,30 @@ def compile_sources(
     check_native(program.manifest)
     check_addressable(program.manifest)
     progress("interpret the self-test", None)
-    inputs = list(example_feeds(program.manifest).values())
-    outputs = interpret(parse_module(program.ir, constant=program.constants.__getitem__), inputs, seed=0)
-    write_sources(program, folder, prefix, [*inputs, *outputs])
+    (_, golden), *later = _golden_runs(program)
+    write_sources(program, folder, prefix, golden, later)
     return program.manifest
+
+
+def _golden_runs(program: Program) -> list[tuple[str, list[NDArray[Any]]]]:
+    """The inputs and outputs of a run of each entry point. With state there are two rounds, if it has room for them."""
+    first, entries = program.manifest, program.manifest.entry_points
+    texts = {name: program.ir if name == first.entry else program.files[ir_file(name)].decode() for name in entries}
+    interpreters = {name: load_program(text, program.constants.__getitem__) for name, text in texts.items()}
+    state = State(first.state) if first.state else None
+    runs: list[tuple[str, list[NDArray[Any]]]] = []
+    for name in [*entries] * (1 if state is None else 2):
+        manifest, height = entries[name], 0.5 if state is None else _LOW_IN_RANGE
+        inputs = list(example_feeds(manifest, seed=len(runs), height=height).values())
+        try:
+            sizes = SizeBinder(manifest).bind(tuple(x.shape for x in inputs), {} if state is None else state.sizes)
+            if SEED.name in sizes:
+                sizes[SEED.name] = sum(SEED in entries[earlier].variables for earlier, _ in runs)
+            results = run_interpreted(interpreters[name].call, manifest, list(map(as_bits, inputs)), sizes, state)
+        except SizeError:
+            if not runs:
+                raise
+            continue
+        outputs = [from_bits(result, tensor.dtype) for result, tensor in zip(results, manifest.outputs, strict=True)]
+        runs.append((name, [*inputs, *outputs]))
+    return runs

@@ -258,9 +258,8 @@ class JointCompilation:
         program = link([part.program_by_kernels(processes, on_kernel, weights) for part in self._parts])
         if self._language is None:
             return program
-        (logits,) = program.manifest.outputs
-        manifest = replace(program.manifest, language=self._language.described(vocabulary=logits.shape[-1]))
-        return replace(program, manifest=manifest, files={**program.files, **self._language.folder.files})
+        manifest = replace(program.manifest, language=self._language.language)
+        return replace(program, manifest=manifest, files={**program.files, **self._language.files})
 
     def build(
         self, folder: Path, cc: str | None = None, debug_level: int = 0, built: Progress | None = None

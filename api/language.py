@@ -28,8 +28,8 @@ class LanguageModel:
     """What there is to compile in a folder, and what else its package keeps."""
 
     entries: dict[str, Entry]
-    folder: ModelFolder
-    context: int
+    language: Language
+    files: Mapping[str, bytes]
 
     @staticmethod
     def read(path: Path, context: int | None) -> LanguageModel:
@@ -48,14 +48,15 @@ class LanguageModel:
 
         later = EditedModel(load_model(folder.later), folder.later)
         caches = decoders.find_caches(later.proto.graph, folder.number("head_size", "head_dim"), frames)
+        vocabulary = decoders.vocabulary_of(later.proto.graph, folder.number("vocab_size"))
         first = later
         if folder.first != folder.later:
             first = EditedModel(load_model(folder.first), folder.first)
         elif decoders.has_branches(later.proto.graph):
             first = EditedModel(copy_of(later.proto), folder.first)
         if first is not later:
-            decoders.edit_decoder(first.proto, caches, frames, has_past=False)
-        decoders.edit_decoder(later.proto, caches, frames, has_past=True)
+            decoders.edit_decoder(first.proto, caches, vocabulary, frames, has_past=False)
+        decoders.edit_decoder(later.proto, caches, vocabulary, frames, has_past=True)
 
         # What is made from the encoder's result is written at the start of a text, and then only read.
         all_written = {name: cache.output for name, cache in caches.items()}
@@ -64,11 +65,9 @@ class LanguageModel:
             PROMPT: _decoder(first, ranges, some_written if first is later else all_written),
             STEP: _decoder(later, ranges | {decoders.TOKENS: (1, 1)}, some_written),
         }
-        return LanguageModel(entries | encoding, folder, context)
-
-    def described(self, vocabulary: int) -> Language:
-        start = self.folder.ids("decoder_start_token_id") if ENCODE in self.entries else ()
-        return Language(self.context, vocabulary, self.folder.ids("eos_token_id"), start)
+        start = folder.ids("decoder_start_token_id") if encoding else ()
+        language = Language(context, vocabulary, folder.ids("eos_token_id"), start)
+        return LanguageModel(entries | encoding, language, folder.files)
 
 
 def _checked_context(context: object, longest: int | None) -> int:

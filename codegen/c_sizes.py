@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from ..algebra.conditions import SEED
-from ..algebra.sizes import Dim, OpenSize, Size
+from ..algebra.sizes import Dim, OpenSize, Size, parse_size
+from ..algebra.state import state_dims
 from ..runtime.manifest import Manifest
 
 
@@ -24,7 +25,8 @@ class CSizes:
         self.arguments = {f"size_{dim.name}": dim for dim in manifest.input_dims}
         """The dims that the caller gives, by the names of their parameters."""
         self.has_seed = SEED in self.dims
-        self.has_checks = any(dim != SEED for dim in self.dims)
+        self.has_checks = any(dim != SEED for dim in self.dims) or bool(manifest.resizes)
+        self._kept = {dim: f"state->sizes[{number}]" for number, dim in enumerate(state_dims(manifest.state))}
 
     def text(self, size: Size) -> str:
         if not isinstance(size, OpenSize):
@@ -34,6 +36,7 @@ class CSizes:
     @property
     def initial_values(self) -> list[str]:
         given = {dim: name for name, dim in self.arguments.items()} | {SEED: f"instance->seed++ & {SEED.high}"}
+        given |= self._kept
         return [given.get(dim, str(dim.low)) for dim in self.dims]
 
     @property
@@ -47,12 +50,25 @@ class CSizes:
             comparison = "== 0" if condition.is_equality else ">= 0"
             places = " and ".join(f"{self.place(dim)} ({dim.name})" for dim in condition.size.dims)
             checks.append(SizeCheck(f"{self.text(condition.size)} {comparison}", f"at {places}: {condition.reason}"))
+        for dim, size in self._resizes:
+            message = f"the run would take the state's {dim.name} outside its room of {dim.low} to {dim.high}"
+            checks.append(SizeCheck(f"{dim.low} <= {size} && {size} <= {dim.high}", message))
         return checks
+
+    @property
+    def _resizes(self) -> list[tuple[Dim, str]]:
+        formulas = dict(self._manifest.resizes)
+        return [(dim, self.text(parse_size(formulas[dim.name]))) for dim in self._kept if dim.name in formulas]
+
+    @property
+    def state_updates(self) -> list[str]:
+        """The assignments that follow a run."""
+        return [f"{self._kept[dim]} = {size}" for dim, size in self._resizes]
 
     @property
     def data_checks(self) -> list[SizeCheck]:
         """One of these fails when an entry function has returned `AFE_BAD_SIZE`."""
-        from_data = [dim for dim in self.dims if dim != SEED and dim not in self.arguments.values()]
+        from_data = [dim for dim in self.dims if dim not in (SEED, *self.arguments.values(), *self._kept)]
         return [
             SizeCheck(self._is_in_range(dim), f"the computed size {dim.name} must be from {dim.low} to {dim.high}")
             for dim in from_data
@@ -69,6 +85,8 @@ class CSizes:
         return list(map(self._first_axis, self.arguments.values()))
 
     def place(self, dim: Dim) -> str:
+        if dim in self._kept:
+            return "the state's size"
         number, axis = self._first_axis(dim)
         return f"axis {axis} of input {self._manifest.inputs[number].name!r}"
 

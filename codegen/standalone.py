@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,17 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from ..algebra.sizes import Size, greatest, product
+from ..algebra.state import state_dims
+from ..dialects.common.state import MAIN
 from ..errors import BuildError, ModelError
-from ..runtime.feeds import shape_text
-from ..runtime.manifest import Manifest, TensorSpec
-from ..runtime.memory import ALIGNMENT, FRACTION_BITS, aligned, dtype_named, float_tolerance
+from ..runtime.manifest import Manifest
+from ..runtime.memory import ALIGNMENT, aligned, dtype_named
 from ..runtime.package import WEIGHTS, Contents, write_folder
-from ..runtime.sizes import sizes_in
+from ..runtime.state import state_bytes
 from ..targets.cpu import INSTRUCTION_SETS
 from ..targets.platforms import Platform
 from .build import runtime_sources, weights_file
+from .c_entries import GoldenRun, Port, c_entries
 from .c_sizes import CSizes
 from .program import Program
 from .toolchain import EXACT_FLAGS, MINGW_GCC_FLAG, zig_flags
@@ -31,8 +31,8 @@ _INSTANCE_BYTES = 128
 _POOL_BYTES, _WORKER_BYTES = 512, 128
 
 _MOST_NODES_SHOWN = 10
-_MOST_NAME_LETTERS = 40
 _TEMPLATE_FOLDER = Path(__file__).with_name("templates")
+_MODULE = "model.mjs.jinja"
 _TEMPLATED = (
     "src/model.c",
     "src/weights.c",
@@ -47,56 +47,6 @@ _RUNTIME_FUNCTION = re.compile(r"^(?!typedef|static)\w[\w *]*\b(afe_\w+)\(", re.
 """The start of a declaration or definition of a function that the C runtime exports."""
 
 
-@dataclass(frozen=True)
-class _Port:
-    """An input or output, as an argument of a C function."""
-
-    tensor: TensorSpec
-    identifier: str
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return dtype_named(self.tensor.dtype)
-
-    @property
-    def elements(self) -> int:
-        """The most that it can have."""
-        return prod(self.bounds)
-
-    @property
-    def bounds(self) -> list[int]:
-        return list(map(greatest, self.tensor.sizes))
-
-    @property
-    def actual_bytes(self) -> Size:
-        return product(self.tensor.sizes) * self.dtype.itemsize
-
-    @property
-    def shape_text(self) -> str:
-        return f"[{shape_text(self.tensor).strip('(,)')}]"
-
-    @property
-    def bytes(self) -> int:
-        return self.elements * self.dtype.itemsize
-
-    @property
-    def fraction_bits(self) -> int:
-        return FRACTION_BITS.get(self.tensor.dtype, 0)
-
-    @property
-    def c_type(self) -> str:
-        """The C type of an element. One that C lacks is passed as its bits."""
-        if self.dtype.kind in "iu":
-            return f"{self.dtype.name}_t"
-        return {"float32": "float", "float64": "double"}.get(self.dtype.name, f"uint{8 * self.dtype.itemsize}_t")
-
-    @property
-    def typed_array(self) -> str:
-        """The JavaScript class that holds the elements."""
-        name = {"float": "float32", "double": "float64"}.get(self.c_type, self.c_type.removesuffix("_t")).capitalize()
-        return f"Big{name}Array" if name.endswith(("Int64", "Uint64")) else f"{name}Array"
-
-
 def check_prefix(prefix: str) -> None:
     """Refuse a prefix that cannot begin a C identifier."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix):
@@ -105,6 +55,15 @@ def check_prefix(prefix: str) -> None:
 
 def check_native(manifest: Manifest) -> None:
     """Refuse a model that needs Python to run."""
+    if (manifest.state or manifest.entry != MAIN) and (
+        _TEMPLATE_FOLDER / _platform_of(manifest).name / _MODULE
+    ).exists():
+        raise ModelError("the JavaScript module has no state and no entry points: compile one model, without state")
+    for entry in manifest.entry_points.values():
+        _check_native_entry(entry)
+
+
+def _check_native_entry(manifest: Manifest) -> None:
     if not all(step.native for step in manifest.steps):
         nodes = manifest.interpreted_nodes
         shown = ", ".join(map(repr, nodes[:_MOST_NODES_SHOWN]))
@@ -122,8 +81,8 @@ def check_native(manifest: Manifest) -> None:
 def check_addressable(manifest: Manifest) -> None:
     """Refuse a model whose weights, arena, inputs and outputs are together more than the platform can address."""
     bits = _platform_of(manifest).address_bits
-    weights, arena = manifest.weight_bytes, arena_bytes(manifest)
-    ports = sum(_Port(tensor, "").bytes for tensor in (*manifest.inputs, *manifest.outputs))
+    weights, arena = manifest.weight_bytes, arena_bytes(manifest) + state_bytes(manifest.state)
+    ports = sum(Port(tensor, "").bytes for tensor in (*manifest.inputs, *manifest.outputs))
     if weights + arena + ports >= 1 << bits:
         raise ModelError(
             f"the model needs {weights:,} bytes of weights, {arena:,} of arena and {ports:,} of inputs and outputs, "
@@ -131,24 +90,29 @@ def check_addressable(manifest: Manifest) -> None:
         )
 
 
-def write_sources(program: Program, folder: Path, prefix: str, golden: Sequence[NDArray[Any]]) -> None:
-    """Write the folder. `golden` holds inputs, and then the outputs that the self-test expects from them."""
+def write_sources(
+    program: Program,
+    folder: Path,
+    prefix: str,
+    golden: Sequence[NDArray[Any]],
+    later: Sequence[tuple[str, Sequence[NDArray[Any]]]] = (),
+) -> None:
+    """Write the folder. `golden` holds inputs, and then the outputs that the self-test expects from them.
+
+    `later` has further runs, each with the name of its entry point. They go on with the same state.
+    """
     manifest, runtime = program.manifest, runtime_sources(program)
     headers = {f"src/{name}": text for name, text in runtime.items() if name.endswith(".h")}
     sources = {f"kernels/{kernel.name}.c": kernel.source for kernel in program.kernels}
-    sources |= {"entry.c": program.entry_source} | {name: text for name, text in runtime.items() if name.endswith(".c")}
+    sources |= program.entry_sources | {name: text for name, text in runtime.items() if name.endswith(".c")}
     units = {f"src/{name}": _with_prefixed_symbols(name, text) for name, text in sources.items()}
 
-    inputs, outputs = _ports("in", manifest.inputs), _ports("out", manifest.outputs)
-    ports = [*inputs, *outputs]
-    sizes, open_outputs = CSizes(manifest), [port for port in outputs if port.tensor.formulas]
-    parameters = [f"int64_t {name}" for name in sizes.arguments]
-    parameters += [f"const {port.c_type} *{port.identifier}" for port in inputs]
-    parameters += [f"{port.c_type} *{port.identifier}" for port in outputs]
-    parameters += [f"int64_t *shape_{port.identifier}" for port in open_outputs]
-    golden_file, golden_facts = _golden_data(ports, golden)
+    entries, golden_file = c_entries(manifest), bytearray()
+    first = entries[manifest.entry]
+    runs = [GoldenRun(entries[name], arrays, golden_file) for name, arrays in ((manifest.entry, golden), *later)]
+    steps = [step for entry in entries.values() for step in entry.manifest.steps]
     exported = _RUNTIME_FUNCTION.findall("\n".join(runtime.values()))
-    symbols = {*exported, *(kernel.name for kernel in program.kernels), *(step.function for step in manifest.steps)}
+    symbols = {*exported, *(kernel.name for kernel in program.kernels), *(step.function for step in steps)}
     isa = INSTRUCTION_SETS[manifest.instruction_set]
     platform_templates = _platform_templates(isa.platform, prefix)
     facts: dict[str, object] = {
@@ -164,33 +128,32 @@ def write_sources(program: Program, folder: Path, prefix: str, golden: Sequence[
         "alignment": ALIGNMENT,
         "weight_bytes": manifest.weight_bytes + ALIGNMENT,
         "fingerprint": hashlib.sha256(ascii(manifest.weights).encode() + golden_file).hexdigest()[:16],
-        "inputs": inputs,
-        "outputs": outputs,
-        "ports": ports,
-        "sizes": sizes,
-        "open_outputs": open_outputs,
-        "golden_sizes": sizes_in(
-            manifest, {port.tensor.name: array.shape for port, array in zip(inputs, golden, strict=False)}
-        ),
-        "run_signature": f"int {prefix}_run({', '.join([f'{prefix}_instance *instance', *parameters])})",
-        "functions": [f"{prefix}_{name}" for name in _function_names(sizes)],
+        "entries": list(entries.values()),
+        "inputs": first.inputs,
+        "outputs": first.outputs,
+        "sizes": first.sizes,
+        "has_checks": any(entry.sizes.has_checks for entry in entries.values()),
+        "has_seed": any(entry.sizes.has_seed for entry in entries.values()),
+        "state": _state_layout(manifest),
+        "functions": [f"{prefix}_{name}" for name in _function_names(first.sizes)],
         "symbols": sorted(symbols),
         "sources": sorted([*units, "src/model.c", "src/weights.c"]),
         "selftest_sources": ["selftest.c", *isa.platform.selftest_sources],
-        **_plan_run(manifest, inputs, outputs),
-        **golden_facts,
+        "arena": _arena_layout(manifest),
+        "runs": runs,
+        "prod": prod,
     }
     templates = {f"{prefix}.h": "model.h", **{path: Path(path).name for path in _TEMPLATED}, **platform_templates}
     rendered = {path: _TEMPLATES.get_template(f"{name}.jinja").render(facts) for path, name in templates.items()}
 
     files: dict[str, Contents] = {path: [text.encode()] for path, text in (headers | units | rendered).items()}
-    files |= {"golden.bin": [golden_file], WEIGHTS: weights_file(program, spare=ALIGNMENT)}
+    files |= {"golden.bin": [bytes(golden_file)], WEIGHTS: weights_file(program, spare=ALIGNMENT)}
     write_folder(folder, manifest, files)
 
 
 def arena_bytes(manifest: Manifest) -> int:
     """The block of memory that the C needs on one thread."""
-    arena: Any = _plan_run(manifest, _ports("in", manifest.inputs), _ports("out", manifest.outputs))["arena"]
+    arena = _arena_layout(manifest)
     return arena["fixed"] + arena["per_thread"]
 
 
@@ -220,46 +183,25 @@ def _with_prefixed_symbols(name: str, text: str) -> str:
     return re.sub(r'^#include "', f'#include "{up}', f'#include "symbols.h"\n\n{text}', flags=re.MULTILINE)
 
 
-def _ports(role: str, tensors: Sequence[TensorSpec]) -> list[_Port]:
-    """The inputs or outputs with their C names, which are numbered if they would not be distinct as macros."""
-    words = [re.sub(r"[^a-z0-9]+", "_", tensor.name.lower())[:_MOST_NAME_LETTERS].strip("_") for tensor in tensors]
-    if len(set(words)) == len(words):
-        identifiers = [f"{role}_{word}" for word in words]
-    else:
-        identifiers = [f"{role}{number}_{word}" for number, word in enumerate(words)]
-    return list(map(_Port, tensors, identifiers))
-
-
-def _plan_run(manifest: Manifest, inputs: Sequence[_Port], outputs: Sequence[_Port]) -> Mapping[str, object]:
-    """Give each slot an address: an argument of the caller's if it can, else a place behind the model's own arena."""
-    first_output: dict[int, _Port] = {}
-    for slot, port in zip(manifest.output_slots, outputs, strict=True):
-        first_output.setdefault(slot, port)
-    addresses = [f"(void *){port.identifier}" for port in inputs]
-    tensor_bytes = aligned(manifest.arena_bytes)
-    steps: list[tuple[str, list[str]]] = []
-    for step in manifest.steps:
-        pointers = [addresses[slot] for slot in step.arguments]
-        for slot, tensor in enumerate(step.results, len(addresses)):
-            if slot in first_output:
-                addresses.append(first_output[slot].identifier)
-            else:
-                addresses.append(f"context->arena + {tensor_bytes}")
-                tensor_bytes += aligned(_Port(tensor, "").bytes)
-            pointers.append(addresses[slot])
-        steps.append((step.function, [*pointers, "sizes"] if manifest.dims else pointers))
-    sources = [addresses[slot] for slot in manifest.output_slots]
-    used = {*manifest.output_slots, *(slot for step in manifest.steps for slot in step.arguments)}
+def _state_layout(manifest: Manifest) -> Mapping[str, object] | None:
+    """A state's block has its sizes, and then its tensors."""
+    if not manifest.state:
+        return None
+    dims = state_dims(manifest.state)
+    offset = aligned(max(len(dims), 1) * np.dtype(np.int64).itemsize)
+    cleared = [(t.offset, state_bytes([t]) - t.offset) for t in manifest.state if not t.starts_empty]
     return {
-        "steps": steps,
-        "copies": [(port, source) for port, source in zip(outputs, sources, strict=True) if source != port.identifier],
-        "unused": [port for slot, port in enumerate(inputs) if slot not in used],
-        "arena": _arena_layout(tensor_bytes, aligned(manifest.scratch_bytes), _platform_of(manifest)),
+        "dims": dims,
+        "offset": offset,
+        "bytes": offset + state_bytes(manifest.state) + ALIGNMENT,
+        "cleared": cleared,
     }
 
 
-def _arena_layout(tensor_bytes: int, scratch_bytes: int, platform: Platform) -> Mapping[str, int]:
+def _arena_layout(manifest: Manifest) -> Mapping[str, int]:
     """The offsets and sizes in the caller's block: the instance, the tensors, each thread's scratch, and the pool."""
+    tensor_bytes = max(entry.tensor_bytes for entry in c_entries(manifest).values())
+    scratch_bytes, platform = aligned(manifest.scratch_bytes), _platform_of(manifest)
     scratch_offset = _INSTANCE_BYTES + tensor_bytes + ALIGNMENT  # the spare bytes are for vectors that overhang
     pool_bytes, worker_bytes = (_POOL_BYTES, _WORKER_BYTES) if platform.has_threads else (0, 0)
     return {
@@ -269,21 +211,6 @@ def _arena_layout(tensor_bytes: int, scratch_bytes: int, platform: Platform) -> 
         "fixed": scratch_offset + pool_bytes,
         "per_thread": scratch_bytes + worker_bytes,
     }
-
-
-def _golden_data(ports: Sequence[_Port], arrays: Sequence[NDArray[Any]]) -> tuple[bytes, Mapping[str, object]]:
-    """The arrays end to end, with the offset and shape of each, and the error allowed in it."""
-    contents = bytearray()
-    offsets: dict[str, int] = {}
-    tolerances: dict[str, float] = {}
-    shapes = {port.identifier: np.shape(array) for port, array in zip(ports, arrays, strict=True)}
-    for port, array in zip(ports, arrays, strict=True):
-        offsets[port.identifier] = len(contents)
-        data = np.asarray(array, port.dtype).tobytes()
-        contents += data.ljust(aligned(len(data)), b"\0")
-        values = np.abs(np.asarray(array, np.float64))
-        tolerances[port.identifier] = float_tolerance(port.dtype) * float(values[np.isfinite(values)].max(initial=0))
-    return bytes(contents), {"offsets": offsets, "tolerances": tolerances, "golden_shapes": shapes, "prod": prod}
 
 
 def _escaped(text: str) -> str:

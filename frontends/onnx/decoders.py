@@ -23,7 +23,7 @@ ENCODED_LENGTH, ATTENDED_LENGTH = "encoded", "attended"
 
 _MASK, _POSITIONS, _BRANCH = "attention_mask", "position_ids", "use_cache_branch"
 _TOKEN_AXIS = -2
-_NO_ID = np.iinfo(np.int32).max
+_END = np.iinfo(np.int32).max
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,23 @@ def find_caches(graph: GraphProto, head_size: int | None, frames: int | None) ->
     return caches
 
 
+def vocabulary_of(graph: GraphProto, configured: int | None) -> int:
+    """The number of ids: that of the logits, if the file gives it."""
+    shapes = [declared_shape(output) for output in graph.output if output.name == LOGITS]
+    for size in (*(shape[-1] for shape in shapes if shape), configured):
+        if isinstance(size, int):
+            return size
+    raise ModelError(f"the model has no output {LOGITS!r} of a known size: export one that generates text")
+
+
 def has_branches(graph: GraphProto) -> bool:
     """Whether it holds two decoders, of which one starts a text and the other goes on with it."""
     return any(input.name == _BRANCH for input in graph.input)
 
 
-def edit_decoder(model: ModelProto, caches: Mapping[str, Cache], frames: int | None, has_past: bool) -> None:
+def edit_decoder(
+    model: ModelProto, caches: Mapping[str, Cache], vocabulary: int, frames: int | None, has_past: bool
+) -> None:
     """Change a decoder in place. Without `has_past` it starts a text, and does not read its caches."""
     graph = model.graph
     inputs = {input.name: input for input in real_inputs(graph)}
@@ -84,9 +95,7 @@ def edit_decoder(model: ModelProto, caches: Mapping[str, Cache], frames: int | N
         past = edit.size(next(name for name, cache in caches.items() if PAST in cache.shape), _TOKEN_AXIS)
     total = edit.node("Add", past, tokens)
 
-    # A gather would count a negative id from the end of its table.
-    checked = edit.node("Where", edit.node("Less", IDS, edit.constant(0)), edit.constant(_NO_ID), IDS)
-    edit.replace(inputs.pop(IDS), checked, ids)
+    edit.replace(inputs.pop(IDS), edit.checked_ids(vocabulary), ids)
     graph.input.insert(0, helper.make_tensor_value_info(IDS, TensorProto.INT64, [1, TOKENS]))
     for name, input in inputs.items():
         if name in caches and has_past:
@@ -111,7 +120,7 @@ def edit_decoder(model: ModelProto, caches: Mapping[str, Cache], frames: int | N
                 f"afe cannot make the decoder's input {name!r}. Compile its .onnx file without --context, "
                 "tie its caches with --state, and feed that input yourself"
             )
-    last = [edit.constant([bound]) for bound in (-1, _NO_ID, 1)]
+    last = [edit.constant([bound]) for bound in (-1, _END, 1)]
     edit.node("Slice", edit.node("Cast", logits, to=TensorProto.FLOAT), *last, output=LOGITS)
     graph.output.append(ValueInfoProto(name=LOGITS))
 
@@ -165,6 +174,16 @@ class _Editor:
         """A mask of one row."""
         shape = self.node("Concat", self.constant([1]), self.node("Reshape", length, self.constant([1])), axis=0)
         return self.node("Expand", self.constant(1), shape)
+
+    def checked_ids(self, vocabulary: int) -> str:
+        """The ids, by way of a lookup that fails for one outside the vocabulary. An embedding's own may not."""
+        zero, last = self.constant(0), self.constant(vocabulary - 1)
+        is_outside = self.node("Or", self.node("Less", IDS, zero), self.node("Less", last, IDS))
+        name = f"the check that each id is in the vocabulary, 0 to {vocabulary - 1}"
+        nothing = self.node(
+            "Gather", self.constant([0]), self.node("Cast", is_outside, to=TensorProto.INT64), output=name
+        )
+        return self.node("Add", IDS, nothing)
 
     def replace(self, input: ValueInfoProto, value: str, name: str = "") -> None:
         """Compute what was an input."""
