@@ -52,7 +52,7 @@ def test_damage_is_noticed(package, name, harm):
         afe.load(package)
 
 
-@pytest.mark.parametrize(("change", "message"), [({"format": 3}, "newer"), ({"arena_bytes": 1}, "altered")])
+@pytest.mark.parametrize(("change", "message"), [({"format": 4}, "newer"), ({"arena_bytes": 1}, "altered")])
 def test_an_edited_manifest_is_refused(package, change, message):
     path = package / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
