@@ -31,6 +31,7 @@ from ...dialects.graph import (
     GatherOp,
     GraphBuilder,
     ObservedOp,
+    PoolOp,
     Primitive,
     QuantizeOp,
     constant_value,
@@ -193,13 +194,22 @@ def _round(value: SSAValue, grid: Grid, equalisation: Equalisation | None, plan:
         build = GraphBuilder(Builder(InsertPoint.at_start(owner)), first.location)
     uses = [use for use in value.uses if plan.reads_rounded(use.operation, value)]
     scales = None if equalisation is None else equalisation.scales
-    rounded = restored = _on_grid(build, value if scales is None else build.apply("mul", value, 1 / scales), grid)
+    rounded = restored = _on_grid(build, value if scales is None else _divided(build, value, scales, plan), grid)
     weighted = {use.operation for use in uses if use.operation in plan.integer and has_plain_weights(use.operation)}
     if scales is not None and len(weighted) < len(uses):
         restored = build.apply("mul", rounded, scales)
     for use in uses:
         use.operation.operands[use.index] = rounded if use.operation in weighted else restored
+    _erase_if_unused(value)  # a pool that was made anew
     return RoundedTensor(rounded, scales)
+
+
+def _divided(build: GraphBuilder, value: SSAValue, scales: Array, plan: RoundingPlan) -> SSAValue:
+    """A tensor over its channels' scales. They go before a max pool, to join the multipliers of the layer there."""
+    pool = value.owner
+    if not plan.passes_scales(pool):
+        return build.apply("mul", value, 1 / scales)
+    return build.add(PoolOp(build.apply("mul", pool.input, 1 / scales), pool.by.data, pool.window))
 
 
 def _round_by_rows(value: SSAValue, grid: Grid, plan: RoundingPlan) -> SSAValue:
@@ -285,7 +295,7 @@ def _replace_constant(op: Operation, index: int, value: SSAValue) -> None:
     _erase_if_unused(old)
 
 
-def _erase_if_unused(constant: SSAValue) -> None:
-    if isinstance(constant.owner, Operation) and not constant.uses:
-        constant.owner.detach()
-        constant.owner.erase()
+def _erase_if_unused(value: SSAValue) -> None:
+    if isinstance(value.owner, Operation) and not value.uses:
+        value.owner.detach()
+        value.owner.erase()

@@ -7,6 +7,7 @@ rounding, and what follows the last layer is not rounded at all.
 
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, StrEnum, auto
+from typing import TypeGuard
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -200,7 +201,7 @@ class RoundingPlan:
     def obstacles(self, value: SSAValue) -> list[Operation]:
         """The integer ops that would have to be float for a rounded tensor to have a scale for each channel.
 
-        Such scales fold into weights and into the multipliers of a requantize, but not into a table or a move.
+        Such scales fold into weights and into the multipliers of a requantize, but not into a table or most moves.
         """
         readers = [use.operation for use in value.uses if use.operation in self.integer]
         found = [op for op in readers if not has_plain_weights(op) and self.roles.get(op) is not Role.LINEAR]
@@ -208,6 +209,13 @@ class RoundingPlan:
         if isinstance(maker, Operation) and maker in self.integer and not self._ends_in_multiplier(maker):
             found.append(maker)
         return list(dict.fromkeys(found))
+
+    def passes_scales(self, op: Operation | Block) -> TypeGuard[PoolOp]:
+        """Whether an op is a max or min pool whose unrounded operand can be scaled in place of its result."""
+        if not isinstance(op, PoolOp) or op not in self.integer or self.roles[op] is not Role.MOVE:
+            return False
+        keeps_channels = op.window.sizes[-1] == op.window.strides[-1] == 1
+        return keeps_channels and op.input not in self.rounded
 
     def can_scale_rows(self, value: SSAValue) -> bool:
         """Whether a tensor is made in float, and all that reads it in integers can take a scale out of each row."""
@@ -217,8 +225,12 @@ class RoundingPlan:
 
     def _ends_in_multiplier(self, op: Operation) -> bool:
         role = self.roles.get(op)
-        if role is Role.MOVE and isinstance(op, ViewOp) and op.input not in self.rounded:
-            return isinstance(op.input.owner, Operation) and self._ends_in_multiplier(op.input.owner)
+        is_private_view = role is Role.MOVE and isinstance(op, ViewOp) and op.operands[0] not in self.rounded
+        if is_private_view or self.passes_scales(op):
+            maker = op.operands[0].owner
+            if isinstance(maker, PoolOp) and self.roles[maker] is Role.MOVE:
+                return False  # Scales pass only a pool that comes last.
+            return isinstance(maker, Operation) and self._ends_in_multiplier(maker)
         return role in (Role.LAYER, Role.SUM, Role.LINEAR, Role.UNIFORM, Role.CLAMP)
 
     @staticmethod

@@ -20,12 +20,13 @@ CALIBRATION = samples(4)
 def lopsided():
     """Channel 2 of `faint` is a thousand times smaller than the rest, and `loud` undoes that.
 
-    The pool between them moves bytes, so that a scale for each channel cannot be had in integers.
+    The two pools between them move bytes, so that a scale for each channel cannot be had in integers.
     """
     gains = np.array([1, 1, 1e-3, 1, 1, 1, 1, 1], np.float32)
     weights = {"w1": normal(8, 8, 1, 1), "w4": normal(3, 8, 1, 1)}
     weights |= {"w2": normal(8, 8, 3, 1) * gains[:, None, None, None], "w3": normal(8, 8, 1, 3) / gains[:, None, None]}
-    nodes = "first = Conv(x, w1) faint = Conv(first, w2) pool = MaxPool <kernel_shape = [1, 2]> (faint)"
+    nodes = "first = Conv(x, w1) faint = Conv(first, w2) half = MaxPool <kernel_shape = [2, 1]> (faint)"
+    nodes += " pool = MaxPool <kernel_shape = [1, 2]> (half)"
     nodes += " loud = Conv(pool, w3) y = Conv(loud, w4)"
     return onnx.shape_inference.infer_shapes(named(model_of(nodes, CALIBRATION[0], **weights)))
 

@@ -70,6 +70,7 @@ def uneven(middle):
     "middle",
     [
         "b = Relu(a)",
+        "r = Relu(a) b = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (r)",
         "r = Clip(a, zero, six) d = Conv <group = 8> (r, depthwise) b = Clip(d, zero, six)",
         "d = Conv <group = 8, pads = [1, 1, 1, 1]> (a, depthwise) b = Add(a, d)",
     ],
