@@ -6,6 +6,7 @@
 """
 
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 from xdsl.context import Context
@@ -13,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from ...algebra.codes import BYTE_BITS, EACH_BYTE, WORD_BYTES
+from ...algebra.codes import BYTE_BITS, EACH_BYTE, WORD_BITS, WORD_BYTES
 from ...dialects.common.module import target_of
 from ...dialects.common.tensors import bounds_of, rank_of, sizes_of
 from ...dialects.graph import BitcastOp, CastOp, GraphBuilder, splat_value
@@ -39,21 +40,27 @@ def _group_scales(build: GraphBuilder, x: SSAValue) -> SSAValue:
 def _packed(build: GraphBuilder, steps: SSAValue) -> SSAValue:
     """Groups of int32 steps as words, as `pack_words` packs bytes."""
     axis, words = rank_of(steps) - 1, bounds_of(steps)[-1] // WORD_BYTES
-    packed = None
+    fields: list[SSAValue] = []
     for byte in range(WORD_BYTES):
         field = build.apply("and", build.slice_axis(steps, axis, range(byte * words, (byte + 1) * words)), 0xFF)
-        packed = (
-            field if packed is None else build.apply("or", packed, build.apply("shift_left", field, byte * BYTE_BITS))
-        )
-    assert packed is not None
-    return packed
+        fields.append(build.apply("shift_left", field, byte * BYTE_BITS))
+    return reduce(partial(build.apply, "or"), fields)
+
+
+def _group_sums(build: GraphBuilder, words: SSAValue) -> SSAValue:
+    """The sum of each group's steps. Taking them from the words spares storing them in 32 bits."""
+    highest = WORD_BITS - BYTE_BITS
+    raised = [build.apply("shift_left", words, highest - bit) for bit in range(0, WORD_BITS, BYTE_BITS)]
+    steps = [build.apply("shift_right", word, highest) for word in raised]
+    return build.reduce(reduce(partial(build.apply, "add"), steps), "add", [rank_of(words) - 1])
 
 
 def _with_int8_input(op: BlockedMatmulOp, build: GraphBuilder, needs_signed_codes: bool) -> SSAValue:
     groups = sizes_of(op.input)[:-1]
     scales = _group_scales(build, op.input)
     steps = build.cast(build.apply("round", build.apply("mul", op.input, build.apply("div", 1, scales))), np.int32)
-    sums = build.reduce(steps, "add", [len(groups)])
+    packed = _packed(build, steps)
+    sums = _group_sums(build, packed)
 
     words, lowered = op.words, 0
     if needs_signed_codes:
@@ -65,7 +72,7 @@ def _with_int8_input(op: BlockedMatmulOp, build: GraphBuilder, needs_signed_code
         zeros = build.cast(op.zeros.owner.input if isinstance(op.zeros.owner, CastOp) else op.zeros, np.int32)
         zeros = build.apply("sub", zeros, lowered) if lowered else zeros
         corrections = [build.reshape(build.apply("neg", sums), groups), zeros]
-    inputs = [_packed(build, steps), words, op.scales, build.reshape(scales, groups), *corrections]
+    inputs = [packed, words, op.scales, build.reshape(scales, groups), *corrections]
     return build.add(BlockedDotOp(inputs, op.bits.data, needs_signed_codes))
 
 
