@@ -60,10 +60,16 @@ def _standardized(g: Context, x: SSAValue, axes: Sequence[int], epsilon: float) 
 def _per_channel(g: Context, x: SSAValue, *vectors: SSAValue) -> list[SSAValue]:
     """Parameters with a value for each channel, in the type of `x` and shaped to broadcast against it."""
     channels = sizes_of(x)[1:2] or (1,)
+    parameters: list[SSAValue] = []
     for vector in vectors:
-        fits = sizes_of(vector) in (channels, sizes_of(x)[1:])
-        check(fits, f"a parameter of shape {sizes_of(vector)} does not fit the channels of {sizes_of(x)}")
-    return [along(g, g.cast(vector, dtype_of(x)), min(rank_of(x) - 1, 1), rank_of(x)) for vector in vectors]
+        problem = f"a parameter of shape {sizes_of(vector)} does not fit the channels of {sizes_of(x)}"
+        wanted = channels if rank_of(vector) == 1 else sizes_of(x)[1:]
+        check(rank_of(vector) == len(wanted), problem)
+        for size, other in zip(sizes_of(vector), wanted, strict=True):
+            g.require_equal(size, other, problem)
+        fitted = g.cast(g.resized(vector, wanted), dtype_of(x))
+        parameters.append(along(g, fitted, min(rank_of(x) - 1, 1), rank_of(x)))
+    return parameters
 
 
 def _affine(g: Context, x: SSAValue, scale: SSAValue, bias: SSAValue | None) -> SSAValue:

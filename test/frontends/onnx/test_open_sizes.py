@@ -190,3 +190,11 @@ def test_a_recurrence_takes_as_many_steps_as_its_input_has():
         expected = onnxruntime_outputs(model, feeds)
         assert_close(run_on_nans(compiled, feeds), expected)
         assert_close(compiled.interpret(feeds), expected)
+
+
+def test_parameters_of_an_open_length_must_fit_the_channels():
+    model = parse("g (float[1, 3, 4] x, float[n] p) => (y) { y = InstanceNormalization(x, p, p) }", 23)
+    module, feeds = simplified(model, dims={"n": (1, 5)}), {"x": normal(1, 3, 4), "p": normal(3)}
+    assert_close(interpret(module, list(feeds.values())), onnxruntime_outputs(model, feeds))
+    with pytest.raises(SizeError, match="needs n to equal 3"):
+        interpret(module, [feeds["x"], normal(4)])
