@@ -18,7 +18,7 @@ from .walk import LoopTile, Trip, Walker
 MAX_PREFETCHES = 8
 OPEN_PREFETCH_TRIPS = 4
 """A loop whose count varies has asked for all of the next weights after so many trips, as it may have no more."""
-STREAM_LEAD_BYTES = 1024
+STREAM_LEAD_BYTES = 512
 """How far ahead of its reads a stream asks. Less does not cover the memory's latency, and more is no quicker."""
 
 
@@ -35,16 +35,14 @@ def prefetch_weights(reduction: Reduce, walker: Walker, elements: Elements, tile
         _ask_for_share(elements, operands[-1], spans, following, tile.trips[depth + 1 :])
         return
     is_innermost = depth == len(tile.trips) - 1 and walker.is_reduced(depth)
-    for read in streamed:
-        for vector in _vectors(walker, spans):
-            if is_innermost:
-                first, length = _stretch(elements.offset_of(read), spans | vector)
-                _ask(elements, read, first + STREAM_LEAD_BYTES // read.dtype.itemsize, length)
-            elif ahead.name in vector:
-                later = {name: Span(span.start + ahead.tile, span.extent) for name, span in vector.items()}
-                _ask_for_share(elements, read, spans | vector, later, tile.trips[depth + 1 :])
-            else:
-                _ask_for_share(elements, read, spans | vector, following, tile.trips[depth + 1 :])
+    for vector in _vectors(walker, spans):
+        if is_innermost:
+            _ask_ahead(elements, streamed, spans | vector)
+            continue
+        part = (spans | vector)[ahead.name]
+        following = {ahead.name: Span(part.start + ahead.tile, part.extent)}
+        for read in streamed:
+            _ask_for_share(elements, read, spans | vector, following, tile.trips[depth + 1 :])
 
 
 def _vectors(walker: Walker, spans: dict[str, Span]) -> Iterator[dict[str, Span]]:
@@ -64,6 +62,14 @@ def _stretch(offset: Index, spans: dict[str, Span]) -> tuple[Index, int]:
     anywhere = offset.substitute({axis: span.anywhere(axis) for axis, span in spans.items()})
     _, touched = anywhere.partition(map(ranging, spans))
     return offset.substitute({axis: span.start for axis, span in spans.items()}), touched.high - touched.low + 1
+
+
+def _ask_ahead(elements: Elements, streamed: Sequence[Read], spans: dict[str, Span]) -> None:
+    """Ask for what the spans will read of each stream some steps later. The widest stream sets that number."""
+    stretches = {read: _stretch(elements.offset_of(read), spans) for read in streamed}
+    steps = ceil_div(STREAM_LEAD_BYTES, max(length * read.dtype.itemsize for read, (_, length) in stretches.items()))
+    for read, (first, length) in stretches.items():
+        _ask(elements, read, first + steps * length, length)
 
 
 def _ask_for_share(

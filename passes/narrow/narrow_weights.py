@@ -141,7 +141,7 @@ def _narrow_floats(products: list[MatmulOp], gathers: list[GatherOp], cpu: Cpu, 
         if stored is not weights or has_entries or product in tied or product in of_vectors:
             product.result.replace_all_uses_with(storing.float_product(product, stored))
     for gather, table in tables.items():
-        storing, is_shared = _Storing(gather, cpu), has_entries or gather in tied
+        storing, is_shared = _Storing(gather, cpu), gather in tied
         stored = storing.narrowed(table)
         if stored is not table or is_shared:
             gather.result.replace_all_uses_with(storing.float_rows(gather, stored, is_shared))

@@ -4,7 +4,7 @@
 %w = graph.constant : tensor<128x64xf32>  ->  %w = graph.transpose (graph.reshape %d)
 %y = graph.matmul %x, %w                      %y = graph.matmul %x, %w
 
-It takes the right-hand sides of matrix products, and the tables of embeddings. One that is both is rounded alike.
+It takes the right-hand sides of matrix products, and the tables of vocabularies. One that is both is rounded alike.
 """
 
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ from .matrices import float_matrix, is_same_matrix, picks_rows
 
 BITS = {"int4": 4, "int8": 8}
 _SCALE_BYTES = 2
+_LEAST_WIDTH, _LEAST_ROWS_PER_COLUMN = 256, 4
+"""The shape of a vocabulary's table. Those of positions and rotations are small, and rounding them does much harm."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,19 @@ def _readers(module: ModuleOp) -> list[tuple[Operation, int, Array]]:
     """Each op that reads a large float matrix, the number of that operand, and the matrix with its depth last."""
     found: list[tuple[Operation, int, Array]] = []
     for op in main_function(module).walk():
-        if isinstance(op, MatmulOp) and (weights := float_matrix(op.rhs)) is not None:
-            found.append((op, 1, weights.T))
+        if isinstance(op, MatmulOp) and (rhs := float_matrix(op.rhs)) is not None:
+            found.append((op, 1, rhs.T))
         elif isinstance(op, GatherOp) and picks_rows(op) and (table := float_matrix(op.data)) is not None:
             found.append((op, 0, table))
-    return [(op, number, matrix) for op, number, matrix in found if np.isfinite(matrix).all()]
+    weights = [matrix for op, _, matrix in found if isinstance(op, MatmulOp)]
+
+    def is_worth_rounding(op: Operation, matrix: Array) -> bool:
+        rows, width = matrix.shape
+        is_vocabulary = width >= _LEAST_WIDTH and rows >= _LEAST_ROWS_PER_COLUMN * width
+        is_large = isinstance(op, MatmulOp) or is_vocabulary or any(is_same_matrix(matrix, each) for each in weights)
+        return is_large and bool(np.isfinite(matrix).all())
+
+    return [(op, number, matrix) for op, number, matrix in found if is_worth_rounding(op, matrix)]
 
 
 def _dequantized(build: GraphBuilder, rounding: _Rounding) -> SSAValue:

@@ -12,9 +12,9 @@ import pytest
 
 import afe
 from afe.api.generation import Sampler
+from afe.api.inspection.decoding import OrtDecoder
 from afe.errors import InputError, ModelError, SizeError
 from afe.tools.afe import main
-from decoding import OrtDecoder
 from support.language import END, FRAMES, HEAD, VOCABULARY, WIDTH, write_folder, write_tokenizer
 from support.make import make_check
 from support.onnx_text import normal

@@ -215,6 +215,11 @@ def test_rounding_float_weights(weights, bits, error):
     assert f"Their error is {found:.2%}" in compiled.manifest.notices[0]
 
 
+def test_a_table_of_positions_is_not_rounded():
+    model = model_of("y = Gather(t, ids)", {"ids": IDS}, t=normal(2048, 32))
+    assert "changed nothing" in compile_program(model, load_target("avx2"), weights="int4").manifest.notices[0]
+
+
 def test_rounding_with_nothing_to_round_or_to_an_unknown_type():
     model = model_of("y = Relu(x)", {"x": normal(4)})
     assert "changed nothing" in compile_program(model, load_target("avx2"), weights="int4").manifest.notices[0]

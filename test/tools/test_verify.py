@@ -14,6 +14,7 @@ from afe.dialects.graph import ElementwiseOp
 from afe.passes.pipeline import PASSES
 from afe.tools.afe import main
 from support import model_path
+from support.language import write_folder
 from support.networks import network
 
 CHAIN = """chain (float[2, 8] x) => (float[2, 4] y) {
@@ -169,3 +170,14 @@ def test_a_classifiers_labels_and_dicts_are_compared(capsys):
     onnx.save(classifier, "classifier.onnx")
     outputs = verdict_of(capsys, "classifier.onnx")["outputs"]
     assert [(output["name"], output["error"] <= 1e-4) for output in outputs] == [("label", True), ("scores", True)]
+
+
+@pytest.mark.slow
+def test_a_language_model_is_judged_by_its_divergence(capsys, tmp_path):
+    folder = write_folder(tmp_path, "plain")
+    exact = verdict_of(capsys, folder, "--context", 8)
+    assert (exact["passed"], exact["predictions"], exact["same_choices"]) == (True, 8, 8)
+    assert abs(exact["mean"]) < 1e-8
+    rounded = verdict_of(capsys, folder, "--context", 8, "--weights", "int4")
+    assert not rounded["passed"]
+    assert rounded["greatest"] > rounded["mean"] > 0.005
