@@ -13,13 +13,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from ...algebra.sizes import greatest
+from ...algebra.sizes import OpenSize, greatest
 from ...dialects.common.tensors import bounds_of, dtype_of, sizes_of
 from ...dialects.graph import GraphBuilder, Pick, ReduceOp
 from ..rewriting import rewrite_compiled_stages, rule
 
 LONGEST_SUM = 2048
 """A sum of this many equal terms, the worst case, loses about 2e-5 of its value in single precision."""
+NARROWEST_VECTOR = 4
 WIDEST_VECTOR = 16
 """The float32 lanes of the widest vector. Rows that are a multiple of this suit every instruction set."""
 
@@ -41,11 +42,20 @@ def _in_rows(x: SSAValue, axis: int, build: GraphBuilder) -> SSAValue:
     return build.reshape(whole_rows, (*shape[:axis], rows, length, *shape[axis + 1 :]))
 
 
+def _is_short_in_lanes(op: ReduceOp, axes: list[int]) -> bool:
+    """Whether it adds up rows of open length, which are costly to fold, and short once a vector's lanes share them."""
+    length = sizes_of(op.input)[-1]
+    is_along_rows = axes == [len(op.result_sizes) - 1] and isinstance(length, OpenSize)
+    return is_along_rows and greatest(length) <= LONGEST_SUM * NARROWEST_VECTOR
+
+
 @rule(ReduceOp)
 def split_sum(op: ReduceOp, build: GraphBuilder) -> SSAValue | None:
     shape, dtype = bounds_of(op.input), dtype_of(op.input)
     axes = [axis for axis in op.axes.data if shape[axis] != 1]
     if op.by.data != "add" or dtype.kind != "f" or prod(shape[axis] for axis in axes) <= LONGEST_SUM:
+        return None
+    if _is_short_in_lanes(op, axes):
         return None
     x = build.cast(op.input, np.promote_types(dtype, np.float32))
     first, *others = axes
