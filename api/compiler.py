@@ -34,7 +34,7 @@ from ..runtime.model import Model
 from ..runtime.native import available_cpus
 from ..runtime.package import read_package
 from ..targets.target import Target, load_target
-from .entries import Entry, check_entries, declare_state
+from .entries import Entry, check_entries, declare_state, halves_caches
 from .int8.quantization import Int8Options, Placement, quantize_module
 from .kernel_sources import kernel_sources
 from .package_cache import CachedPackage
@@ -136,6 +136,7 @@ class Compilation:
         data_bound: int | None = None,
         state: Mapping[str, str | None] | None = None,
         constants: Mapping[str, ArrayLike] | None = None,
+        cache: str | None = None,
         entry: str | None = None,
         tune: bool = False,
         progress: Callable[[str], None] | None = None,
@@ -176,7 +177,7 @@ class Compilation:
         if entry is not None:
             set_entry_name(self.module, entry)
         elif state:
-            declare_state([self.module])
+            declare_state([self.module], halves_caches([self.module], cache, options))
         if not has_target(self.module) or target.name != "host":
             set_target(self.module, target)
         if after is not None:
@@ -237,6 +238,7 @@ class JointCompilation:
         target: Target,
         language: LanguageModel | None = None,
         *,
+        cache: str | None = None,
         progress: Callable[[str], None] | None = None,
         **options: Any,
     ):
@@ -251,7 +253,8 @@ class JointCompilation:
             settings = options | {option: getattr(entry, option) for option in own}
             told = progress and (lambda step, name=name: progress(f"{name}: {step}"))
             self._parts.append(Compilation(entry.model, target, entry=name, progress=told, **settings))
-        declare_state([part.module for part in self._parts])
+        modules = [part.module for part in self._parts]
+        declare_state(modules, halves_caches(modules, cache, options))
 
     def program_by_kernels(self, processes: int, on_kernel: Callable[[Kernel], None] | None = None) -> Program:
         weights = WeightsFile()

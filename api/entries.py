@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from math import prod
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 from xdsl.dialects.builtin import ModuleOp
@@ -15,16 +14,20 @@ from xdsl.dialects.builtin import ModuleOp
 from ..algebra.sizes import OpenSize, Size, dims_in, greatest, size_text
 from ..algebra.state import StateTensor, sizes_after, state_dims
 from ..dialects.common.locations import node_names
-from ..dialects.common.module import dims_of, input_names, main_function
+from ..dialects.common.module import add_notice, dims_of, input_names, main_function
 from ..dialects.common.state import set_state_tensors, state_reads, state_writes
 from ..dialects.common.tensors import dtype_of, is_bounded, sizes_of
+from ..dialects.graph.blocked import INT8_ACTIVATIONS
 from ..errors import ModelError
-from ..runtime.memory import aligned
+from ..runtime.state import state_bytes
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
     from ..frontends.onnx.loading import EditedModel
+
+
+CACHES = ("float16", "float32")
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,24 @@ def check_entries(entries: Mapping[str, object]) -> None:
             raise ModelError(f"entry point {name!r} must be an afe.Entry, not {type(entry).__name__}")
 
 
-def declare_state(modules: Sequence[ModuleOp]) -> None:
-    """Tell each module where the tensors of the state lie. Each has room for the most that any module makes of it."""
+def halves_caches(modules: Sequence[ModuleOp], cache: str | None, options: Mapping[str, Any]) -> bool:
+    """Whether caches are stored in float16: if asked, and by default where activations are rounded to int8 anyway."""
+    if cache not in (None, *CACHES):
+        raise ModelError(f"the cache cannot be {cache!r}: choose {' or '.join(CACHES)}")
+    if cache is not None:
+        return cache == "float16"
+    if options.get("activations") == "float" or options.get("optimize") == "exact":
+        return False
+    ops = (op for module in modules for op in module.walk())
+    is_asked = options.get("activations") == "int8" and options.get("weights") is not None
+    return is_asked or any(INT8_ACTIVATIONS in op.attributes for op in ops)
+
+
+def declare_state(modules: Sequence[ModuleOp], halves: bool = False) -> None:
+    """Tell each module where the tensors of the state lie. Each has room for the most that any module makes of it.
+
+    With `halves`, the float32 tensors that grow are stored in float16.
+    """
     read: dict[str, list[tuple[str, tuple[Size, ...]]]] = {}
     written: dict[str, list[tuple[str, tuple[Size, ...]]]] = {}
     for module in modules:
@@ -69,14 +88,17 @@ def declare_state(modules: Sequence[ModuleOp]) -> None:
 
     tensors: list[StateTensor] = []
     offset = 0
-    itemsizes = {name: dtype_of(value).itemsize for module in modules for name, value in state_reads(module).items()}
     for name, types in read.items():
         dtype, sizes = types[0]
         _check_types(name, types, written.get(name, []))
         shapes = [sizes, *(shape for _, shape in written.get(name, []))]
         room = tuple(max(map(greatest, axis)) for axis in zip(*shapes, strict=True))
-        tensors.append(StateTensor(name, dtype, tuple(map(size_text, sizes)), room, offset))
-        offset += aligned(prod(room) * itemsizes[name])
+        tensor = StateTensor(name, dtype, tuple(map(size_text, sizes)), room, offset)
+        if halves and dtype == "float32" and tensor.starts_empty:
+            tensor = replace(tensor, dtype="float16")
+            add_notice(modules[0], "the caches are stored in float16; --cache float32 keeps them exact")
+        tensors.append(tensor)
+        offset = state_bytes([tensor])
     for module in modules:
         if tensors:
             _check_sizes(module, tensors)

@@ -41,6 +41,7 @@ from .schedule.pack_weights import PackWeightsPass
 from .simplify.channels_last import ChannelsLastPass
 from .simplify.fold import FoldPass
 from .simplify.hoist_slices import HoistSlicesPass
+from .simplify.narrow_state import NarrowStatePass
 from .simplify.read_in_place import ReadInPlacePass
 
 SIMPLIFY: tuple[type[ModulePass], ...] = (
@@ -48,6 +49,7 @@ SIMPLIFY: tuple[type[ModulePass], ...] = (
     FoldPass,
     ChannelsLastPass,
     ReadInPlacePass,
+    NarrowStatePass,
 )
 
 # Calibration comes here, and marks what `quantize` is to round.

@@ -76,6 +76,7 @@ class Problem:
         factors = reads(space.reduction.body) if space.reduction else []
         streamed = [read for read in factors if streams_of(layout(read.operand))]
         accesses: list[MemoryAccess] = []
+        apart = frozenset[str]()
         for read in space.reads:
             indices = tuple(index.substitute(variables) for index in read.indices)
             offset, is_reduced = layout(read.operand).offset(indices), read in factors
@@ -84,6 +85,8 @@ class Problem:
             if is_reduced:
                 offset, groups = _without_groups(offset, space, lanes)
                 panels |= groups
+            elif space.reduction is None and (whole := _within_runs(offset, space, lanes)) != offset:
+                offset, apart = whole, frozenset(list(parallel)[-1:])
             is_packable = is_reduced and is_constant(read.operand) and packed_axes(space, read) is not None
             is_packable = is_packable or read in streamed
             accesses.append(MemoryAccess(indices, offset, read.dtype.itemsize, is_packable, is_reduced))
@@ -112,6 +115,7 @@ class Problem:
             result_bytes=result.span * itemsize,
             parts=tuple(parts.items()),
             panels=frozenset(panels),
+            apart=apart,
         )
         if not streamed:
             return problem
@@ -257,6 +261,23 @@ def _without_groups(index: Index, space: Space, lanes: int) -> tuple[Index, set[
         else:
             groups.add(group)
     return Index(tuple(kept), index.constant), groups
+
+
+def _within_runs(index: Index, space: Space, lanes: int) -> Index:
+    """An index as the lanes of a vector see it, if it cuts the last dimension into runs of whole vectors."""
+    last = next(reversed(space.parallel), None)
+    parts = [Index.of(index.constant)]
+    for atom, factor in index.terms:
+        match atom:
+            case Quotient(Index(terms=[(Variable(name=name), 1)], constant=0), run) if name == last and not run % lanes:
+                pass
+            case Remainder(Index(terms=[(Variable(name=name), 1)], constant=0) as inner, run) if (
+                name == last and not run % lanes
+            ):
+                parts.append(inner * factor)
+            case _:
+                parts.append(Index(((atom, factor),)))
+    return Index.sum(parts)
 
 
 def _dot_product(space: Space, cpu: Cpu, lanes: int) -> tuple[DotProduct | None, frozenset[Axis]]:

@@ -37,6 +37,8 @@ def register_tiles(problem: Problem) -> Iterator[RegisterTile]:
             yield RegisterTile(axes, lane, _width(problem, lane))
         elif lane is not None and _is_outer_product(problem, lane):
             yield from _outer_products(problem, lane, reduced)
+        elif lane is not None and (tile := _shared_rows(problem, lane, axes)) is not None:
+            yield tile
         elif problem.lanes > 1 or not parallel or lane == parallel[-1]:  # Single lanes are alike along any axis.
             yield from _lanewise(problem, lane, axes)
     if not reduced and parallel and problem.size(parallel[-1]) <= MAX_SHORT_AXIS:
@@ -52,6 +54,18 @@ def _transform(problem: Problem, axes: tuple[Axis, ...]) -> RegisterTile:
     expanded = tuple(((name,), period) for name, period in problem.periods)
     lane = None if axes[-1] in dict(expanded) else axes[-1]
     return RegisterTile(axes, lane, _width(problem, lane), expanded=expanded)
+
+
+def _shared_rows(problem: Problem, lane: Axis, axes: tuple[Axis, ...]) -> RegisterTile | None:
+    """For a few rows times a transposed matrix: all the rows at once, so that the matrix is read in one pass."""
+    if not problem.is_reduced(lane) or len(problem.factors) != 2 or problem.lanes == 1:
+        return None
+    matrix = max(problem.factors, key=lambda factor: factor.total_bytes)
+    shared = [axis for axis in axes if not problem.is_reduced(axis) and not matrix.uses(axis)]
+    if matrix.is_packable or len(shared) != 1 or problem.size(shared[0]) > problem.registers // 2:
+        return None
+    vectors = min(ceil_div(problem.size(lane), problem.lanes), MAX_LANEWISE_VECTORS)
+    return RegisterTile(axes, lane, problem.lanes, vectors, shared[0], problem.size(shared[0]), slides=True)
 
 
 def _lanewise(problem: Problem, lane: Axis | None, axes: tuple[Axis, ...]) -> Iterator[RegisterTile]:

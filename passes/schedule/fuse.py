@@ -58,7 +58,7 @@ MAX_UNPACKING_OPS = 4
 
 
 MAX_ROWS_IN_PLACE = 8
-"""The most rows that read a transposed matrix where it lies, as a token's queries read a cache of keys."""
+"""The most rows that read a transposed or narrow matrix where it lies, as a token's queries read a cache of keys."""
 
 
 class Reuse(IntEnum):
@@ -158,20 +158,21 @@ def _stays_simple(view: ViewOp, reading: Reading) -> bool:
     strides = [offset.stride(name) for name in sorted(offset.variables, key=int)]
     is_contiguous = not strides or strides[-1] == 1
     is_short = reading.at[-1].high < FEW_CHANNELS and dtype_of(view.input).kind == "f"
-    return None not in strides and (is_contiguous or is_short or _is_read_seldom(view, reading, strides))
+    is_transposed = list(strides[-2:-1]) == [1]
+    return None not in strides and (is_contiguous or is_short or (is_transposed and _is_read_seldom(view, reading)))
 
 
-def _is_read_seldom(view: ViewOp, reading: Reading, strides: Sequence[int | None]) -> bool:
-    """Whether a view is a float matmul's transposed right side, with too few rows on the left to repay a copy."""
+def _is_read_seldom(op: Computation, reading: Reading) -> bool:
+    """Whether an op gives a float matmul's right side, and too few rows on the left read that to repay a copy."""
     product = reading.group.anchor
-    if not isinstance(product, MatmulOp) or dtype_of(view.input).kind != "f" or list(strides[-2:-1]) != [1]:
+    if not isinstance(product, MatmulOp) or dtype_of(op.inputs[0]).kind != "f":
         return False
     right = product.rhs
-    while right is not view.result and isinstance(right.owner, ViewOp):
+    while right is not op.result and isinstance(right.owner, ViewOp):
         right = right.owner.input
     *rows, _ = map(typical, product.result_sizes)
     matrices = prod(map(typical, sizes_of(product.rhs)[:-2]))
-    return right is view.result and prod(rows) <= MAX_ROWS_IN_PLACE * matrices
+    return right is op.result and prod(rows) <= MAX_ROWS_IN_PLACE * matrices
 
 
 def _can_join(op: Computation, readings: list[Reading], anchor: Operation | None) -> bool:
@@ -186,7 +187,7 @@ def _can_join(op: Computation, readings: list[Reading], anchor: Operation | None
     if isinstance(op, ViewOp):
         return all(_stays_simple(op, reading) for reading in readings)
     is_factor = any(each.is_inner and isinstance(each.group.anchor, ContractionOp) for each in readings)
-    if _widens(op) and anchor is None and not is_factor:
+    if _widens(op) and anchor is None and (not is_factor or all(_is_read_seldom(op, each) for each in readings)):
         return True  # Outside a product, widening a value as it is loaded is cheaper than loading the wide one.
     if len(places) > 1:
         return False

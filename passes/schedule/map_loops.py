@@ -95,7 +95,7 @@ def _map_tiled(kernel: KernelOp, cpu: Cpu) -> Mapping:
 
     tile, usual = tiling.tile, within(tiling.tile, root)
     problem = _problem(kernel, root.space, cpu, list((root.space.parallel | usual).values()), boxes)
-    problem = replace(problem, apart=frozenset(tile.keys() - usual.keys()))
+    problem = replace(problem, apart=problem.apart | (tile.keys() - usual.keys()))
     inner = _widened(_map_inside(tile, problem), space, problem, is_threaded=False)
     outer: list[Loop] = []
     for name, extent in tile.items():

@@ -39,6 +39,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("state").add_argument
     add("--context", type=positive, metavar="N", help="the tokens that a language model has room for (default: 2048)")
     add("--state", type=_tie, action="append", metavar="INPUT=OUTPUT", help="keep an output as the next run's input")
+    add(
+        "--cache",
+        choices=("float16", "float32"),
+        help="the type of state that grows (default: float16 if the model rounds its activations to int8)",
+    )
     add_compile_options(parser)
 
 
@@ -59,10 +64,8 @@ def run(args: argparse.Namespace) -> None:
         from ...api.compile import compile_package, compile_sources
 
         options = compile_options(args)
-        if args.context is not None:
-            options["context"] = args.context
-        if args.state:
-            options["state"] = dict(args.state)
+        of_state = {"context": args.context, "state": args.state and dict(args.state), "cache": args.cache}
+        options |= {name: value for name, value in of_state.items() if value is not None}
         if args.emit == "c":
             del options["cc"], options["op_debug_level"]
             prefix = "model" if args.prefix is None else args.prefix
