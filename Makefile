@@ -9,7 +9,7 @@ INSTALL := "$(BIN)/python" $(PIP) -c constraints.txt
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-systems test-lowest fuzz fuzz-rtl lint format reference bench bench-mapper bench-rtl models transformers constraints clean
+.PHONY: demo test test-slow test-systems test-lowest fuzz fuzz-rtl lint format reference bench bench-generate bench-mapper bench-rtl models transformers constraints clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo
@@ -60,6 +60,11 @@ reference: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	"$(BIN)/python" bench/run.py $(ARGS)
+
+# Language and speech models beside their rivals. The first run exports the models and builds llama.cpp, which needs CMake.
+bench-generate: $(VENV)/.test $(VENV)/.programs
+	$(INSTALL) gguf==0.19.0 onnxruntime-genai==0.18.0
+	"$(BIN)/python" bench/generate.py $(ARGS)
 
 # Fail if the CPU mapper's choices are much slower than the best of their rivals.
 bench-mapper: $(VENV)/.demo

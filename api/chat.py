@@ -49,9 +49,13 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._template is not None
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of plain text, with those that the model expects around it."""
-        return self._encode(text, add_special_tokens=True)
+    def encode(self, text: str, plain: bool = False) -> list[int]:
+        """The ids of a text, with those that the model expects around one, unless it is to be `plain`."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError("the text is not valid Unicode: give it as UTF-8") from None
+        return self._tokenizer.encode(text, add_special_tokens=not plain).ids
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The ids of a conversation, up to where the model is to answer. A message has a `role` and a `content`."""
@@ -68,7 +72,7 @@ class Tokenizer:
             text = environment.from_string(self._template).render(names, messages=messages, add_generation_prompt=True)
         except Exception as error:  # A template is a program.
             raise InputError(f"the model's chat template failed: {error}. --raw does without it") from None
-        return self._encode(text, add_special_tokens=False)
+        return self.encode(text, plain=True)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(list(ids))
@@ -88,13 +92,6 @@ class Tokenizer:
                 shown = self.decode(window)
         if rest := self.decode(window)[len(shown) :]:
             yield rest
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InputError("the text is not valid Unicode: give it as UTF-8") from None
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
 
 def _template_in(settings: Mapping[str, Any]) -> str | None:
