@@ -119,7 +119,7 @@ class BlockedDotOp(BlockedOp):
     Each group gives the exact sum of its codes times its inputs, plus its offset, which is multiplied by the block's
     int32 zero point if there is one. That integer is multiplied by both scales. Codes of 8 bits may be `signed`.
 
-    %y = graph.blocked_dot %x, %words, %scales, %x_scales, %offsets bits 4 codes unsigned : tensor<1x576xf32>
+    %y = graph.blocked_dot %x, %words, %scales, %x_scales, %offsets codes unsigned bits 4 : tensor<1x576xf32>
     """
 
     name = "graph.blocked_dot"

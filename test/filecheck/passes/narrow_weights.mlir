@@ -22,4 +22,4 @@ func.func @main(%x: tensor<1x64xf32>) -> tensor<1x64xf32> {
 
 // INT8:      graph.reduce {{.*}} axes [3] by max : tensor<1x2x1x1xi32>
 // INT8:      graph.round
-// INT8:      graph.blocked_dot {{.*}} bits 4 codes unsigned : tensor<1x64xf32> loc("/linear")
+// INT8:      graph.blocked_dot {{.*}} codes unsigned bits 4 : tensor<1x64xf32> loc("/linear")
