@@ -43,6 +43,11 @@ class Window:
         last = self.stride * outputs[-1] + self.dilation * taps[-1] - self.padding
         return range(first if first >= 0 else first % step, min(last + 1, self.size), step)
 
+    def cut(self, outputs: range, taps: int) -> "Window":
+        """The window of some outputs over only the elements that they touch, both counted from 0."""
+        touched = self.touched(outputs, range(taps), 1)
+        return replace(self, size=len(touched), padding=touched.start + self.padding - self.stride * outputs.start)
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -147,6 +152,16 @@ class Layer:
             inputs=tuple(map(rename, self.inputs)),
             extras=tuple(map(rename, self.extras)),
         )
+
+    def cut(self, box: Mapping[str, range]) -> "Layer":
+        """The layer that computes a box of this one's outputs, from only the part of each input that it touches."""
+
+        def cut_window(window: Window) -> Window:
+            return window.cut(box[window.output], self.sizes[window.tap]) if window.output in box else window
+
+        loops = tuple((loop, len(box[loop]) if loop in box else size) for loop, size in self.loops)
+        inputs = tuple(replace(x, windows=tuple(map(cut_window, x.windows))) for x in self.inputs)
+        return replace(self, loops=loops, inputs=inputs)
 
     def with_operands(self, operands: Mapping[str, Operand]) -> "Layer":
         """The same layer, with these operands in place of those of the same names."""

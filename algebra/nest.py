@@ -1,7 +1,7 @@
 """A layer's mapping onto an accelerator, as data: what is unrolled across the array, and what runs in time."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from math import prod
 
 Factor = tuple[str, int]
@@ -43,6 +43,24 @@ class TemporalMapping:
             for operand, cuts in self.boundaries.items()
         }
         return TemporalMapping(tuple(loops), boundaries)
+
+
+@dataclass(frozen=True)
+class Stacking:
+    """A layer and those after it run together, a stripe at a time."""
+
+    layers: int
+    rows: int
+    """Of the last layer, in one stripe."""
+    columns: int = 0
+    """Of the last layer, in one strip. With 0, a stripe has whole rows."""
+    copies_before: int = 0
+    """How many of the copies just before the first layer belong to the stack. Those between its layers all do."""
+    copies_after: int = 0
+
+    def stated(self) -> dict[str, int]:
+        """The fields that are not 0."""
+        return {name: value for name, value in asdict(self).items() if value}
 
 
 def unrolls(spatial: SpatialMapping, axes: Iterable[str] | None = None) -> list[Factor]:

@@ -52,21 +52,30 @@ def ranging(name: str) -> str:
     return _RANGING + name
 
 
+def hull(indices: Iterable[Index]) -> Span | None:
+    """A tile with its halo: the least span that holds every value of some indices, wherever the axis ends.
+
+    Returns None if they move apart from one tile to the next.
+    """
+    parts = [index.partition(name for name in index.variables if name.startswith(_RANGING)) for index in indices]
+    bases = {Index(fixed.terms) for fixed, _ in parts}
+    if len(bases) != 1:
+        return None
+    low = min(fixed.constant + moving.low for fixed, moving in parts)
+    high = max(fixed.constant + moving.high for fixed, moving in parts)
+    return Span(bases.pop() + low, high - low + 1)
+
+
 def cover(indices: Iterable[Index], size: Size) -> Span:
     """A span inside an axis of this size, which holds every value that the indices take in that axis.
 
     Near the axis's end it slides inwards and keeps its extent, so that all tiles can share one piece of code.
     On an open axis, which may be shorter than any tile, it is cut short instead.
     """
-    parts = [index.partition(name for name in index.variables if name.startswith(_RANGING)) for index in indices]
-    bases = {Index(fixed.terms) for fixed, _ in parts}
-    if len(bases) != 1:
+    needed = hull(indices)
+    if needed is None or needed.extent >= greatest(size):
         return Span.whole(size)
-    low = min(fixed.constant + moving.low for fixed, moving in parts)
-    extent = max(fixed.constant + moving.high for fixed, moving in parts) - low + 1
-    if extent >= greatest(size):
-        return Span.whole(size)
-    start = (bases.pop() + low).at_least(0)
+    start, extent = needed.start.at_least(0), needed.extent
     if isinstance(size, OpenSize):
         return Span.of(start, extent, (as_index(size) - start).at_most(extent).at_least(0))
     return Span(start.at_most(size - extent), extent)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -79,6 +79,26 @@ class View:
     def jumps(self) -> list[int]:
         """For each axis, the bytes from one block to the next, or 0 if it has a single digit."""
         return [digits[0][1] if len(digits) > 1 else 0 for digits in self.axes]
+
+    def reach(self, itemsize: int) -> range:
+        """The bytes from the lowest that it may touch to the highest."""
+        jumps = [(size - 1) * stride for digits in self.axes for size, stride in digits]
+        low, high = sum(jump for jump in jumps if jump < 0), sum(jump for jump in jumps if jump > 0)
+        return range(self.offset + low, self.offset + high + itemsize)
+
+    def cut(self, lengths: Mapping[int, int]) -> View:
+        """The first so many elements along some axes."""
+        view = self.slice([range(lengths.get(axis, length)) for axis, length in enumerate(self.shape)])
+        assert view is not None, "a range from 0 starts with a block"
+        return view
+
+    def varies(self, axis: int) -> bool:
+        """Whether an axis has several elements, and does not just repeat one."""
+        return self.shape[axis] > 1 and any(stride for _, stride in self.axes[axis])
+
+    def distinct(self) -> View:
+        """The view with one element along each axis that only repeats."""
+        return self.cut({axis: 1 for axis in range(len(self.shape)) if not self.varies(axis)})
 
     def is_dense(self, itemsize: int) -> bool:
         """Whether the elements follow one another in row-major order, with no gaps."""

@@ -16,9 +16,10 @@ from ..errors import MappingError
 from ..mapping.accelerator.files import MappingFile
 from ..mapping.accelerator.search import MappedLayer, Options
 from ..passes.mla.dataflow import LayerStep
+from ..passes.mla.group_pricing import PricedStep, price_group
 from ..passes.mla.map_layers import MapLayersPass
-from ..passes.mla.plan import StagePlan, name_of
-from ..passes.mla.pricing import Move, move_cost
+from ..passes.mla.plan import StagePlan, StepGroup, name_of
+from ..passes.mla.pricing import Move
 from ..passes.mla.stage_mapper import StageMapper
 from ..passes.partition.placement_facts import operator_name
 from ..passes.pipeline import LOWER, configured
@@ -47,7 +48,7 @@ def map_as_compiled(
     mapper = StageMapper(module, file, options)
     report = _Report(mapper)
     for plan in mapper.plans:
-        mapper.choose_homes(plan, progress)
+        mapper.arrange(plan, progress)
         report.add_stage(plan)
     report.add_other_stages(module, file)
     others = [product.isolated.layer for product in report.off_mla]
@@ -60,7 +61,7 @@ def map_as_compiled(
         search_seconds=time.perf_counter() - start,
         warnings=(*mapper.notices, *mapper.file_warnings(file, others), *mapper.search_warnings),
         is_compiled=True,
-        moves=dict(report.moves),
+        moves={name: moves for name, moves in report.moves.items() if moves},
         off_mla=tuple(report.off_mla),
         notes=notes,
     )
@@ -76,7 +77,7 @@ def _partitioned(graph: Int8Graph, target: Target, whatever_it_costs: bool) -> M
     run_passes(module, configured(_UP_TO_MAPPING, options))
     for op in module.walk():
         if isinstance(op, LayerOp):
-            op.mapping = None
+            op.mapping = op.stack = op.resident = op.prefetch = None
     return module
 
 
@@ -93,21 +94,37 @@ class _Report:
         self.layers: list[MappedLayer | Unmapped] = []
         self.moves = defaultdict[str, list[Move]](list)
         self.off_mla: list[OffMla] = []
-        self._uncounted: list[Move] = []
+        self._uncounted: list[PricedStep] = []
 
     def add_stage(self, plan: StagePlan) -> None:
-        """Add the layers of an MLA stage whose homes are chosen."""
-        for step in plan.steps:
-            if not isinstance(step, LayerStep):
-                self._uncounted.append(move_cost(step, plan.hardware))
-                continue
+        """Add the layers of an MLA stage that is arranged."""
+        for number, group in enumerate(plan.groups):
             try:
-                self.layers.append(self._mapper.search(plan, step))
+                steps = price_group(plan, number).steps
             except MappingError as error:
-                self.layers.append(Unmapped(self._mapper.layer(step), str(error)))
-            self._count_moves("onload")
+                self._add_unmapped(plan, group, str(error))
+                continue
+            for priced in steps:
+                if isinstance(priced.step, LayerStep) and priced.cost:
+                    mapped = self._mapper.search(plan, priced.step)
+                    self.layers.append(replace(mapped, cost=priced.cost, fusion=plan.fusion_of(priced.step)))
+                    self.moves[mapped.layer.name] += priced.moves
+                    self._count_moves("onload")
+                else:
+                    self._uncounted.append(priced)
         if self.layers:
             self._count_moves("offload")
+
+    def _add_unmapped(self, plan: StagePlan, group: StepGroup, reason: str) -> None:
+        """A layer whose search fails says why itself."""
+        for step in (step for step in group.steps if isinstance(step, LayerStep)):
+            try:
+                self._mapper.search(plan, step)
+            except MappingError as error:
+                self.layers.append(Unmapped(self._mapper.layer(step), str(error)))
+            else:
+                self.layers.append(Unmapped(self._mapper.layer(step), reason))
+        self._uncounted = []
 
     def _count_moves(self, part: str) -> None:
         """Add the moves so far to the last layer's cost: to its energy, and to this part of its cycles."""
@@ -123,7 +140,7 @@ class _Report:
             part: getattr(cost, part) + cycles,
         }
         self.layers[-1] = replace(last, cost=replace(cost, **changes))
-        self.moves[last.layer.name] += moves
+        self.moves[last.layer.name] += [move for step in moves for move in step.moves]
 
     def add_other_stages(self, module: ModuleOp, file: MappingFile) -> None:
         """Add the products that are off the MLA. One that has no mapping even in isolation counts as unmapped."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 import runpy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -184,10 +184,16 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
     add_accelerator_options(parser)
 
 
+def add_fusion_option(add: Callable[..., object]) -> None:
+    meaning = "run the MLA's layers one at a time, and fetch no weights ahead"
+    add("--no-fusion", dest="fuse_layers", action="store_false", help=meaning)
+
+
 def add_accelerator_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("accelerator").add_argument
     add("--place", action="append", metavar="PATTERN=BACKEND", help="pin the nodes that match to mla, ev, apu or cpu")
     add("--mapping", metavar="FILE", help="a mapping file for the MLA's layers, as `afe map` reads")
+    add_fusion_option(add)
     add("--require", choices=("mla",), help="fail if anything but conversions of data runs off the MLA")
     add(
         "--tessellate",
@@ -209,6 +215,7 @@ def compile_options(args: argparse.Namespace) -> dict[str, Any]:
         **int8_options(args),
         "strict": args.strict,
         "mapping": args.mapping,
+        "fuse_layers": args.fuse_layers,
         "place": args.place,
         "require": args.require,
         "tessellate": args.tessellate,

@@ -11,11 +11,10 @@ from ...dialects.common.module import target_of
 from ...dialects.common.tensors import Array
 from ...dialects.graph import ConstantOp, StageOp
 from ...dialects.mla import MlaStageOp
-from ...mapping.accelerator.cost.evaluation import TileBuffer
 from ...passes.mla.dataflow import LayerStep, MoveStep
+from ...passes.mla.group_pricing import PricedGroup, PricedStep, price_groups
 from ...passes.mla.hardware import Hardware
 from ...passes.mla.plan import StagePlan
-from ...passes.mla.pricing import layer_cost, move_cost
 from ...passes.partition.placement_facts import estimate_stage
 from ...passes.rewriting import stages
 from ...runtime.feeds import Feeds
@@ -44,7 +43,7 @@ class LayerEstimate:
     stage: int
     backend: str
     kind: str
-    """On the MLA: launch, layer, copy or fill. Elsewhere: stage."""
+    """On the MLA: launch, stack, layer, copy or fill. Elsewhere: stage."""
     nodes: tuple[str, ...]
     cycles: float
     energy_pj: float
@@ -62,6 +61,8 @@ class LayerEstimate:
     bound_by: str | None = None
     occupancy: tuple[tuple[str, int], ...] = ()
     """For each memory on chip that DMA serves, the bytes of the step's tiles and of the tensors that stay there."""
+    parts: tuple["LayerEstimate", ...] = ()
+    """A stack's layers and copies, each with its share of the figures."""
 
     @property
     def is_step(self) -> bool:
@@ -69,59 +70,58 @@ class LayerEstimate:
         return self.kind not in ("stage", "launch")
 
 
-def _layer(plan: StagePlan, step: LayerStep) -> LayerEstimate:
-    cost, hardware = layer_cost(plan, step), plan.hardware
-    bits = Counter[tuple[str, str]]()
-    for traffic in cost.traffic:  # A link's bits are those at its upper end.
-        if traffic.direction in ("tl", "fl") and hardware.is_dma(traffic.operand, traffic.link):
-            upper, lower = traffic.memory, hardware.chain(traffic.operand)[traffic.link - 1].name
-            ends = (upper, lower) if traffic.direction == "tl" else (lower, upper)
-            bits[ends] += traffic.bits
+def _step_row(plan: StagePlan, priced: PricedStep) -> LayerEstimate:
+    """A layer or a move, with all that is moved for it."""
+    step, cost, top = priced.step, priced.cost, plan.hardware.top.name
+    top_bytes = 0
+    for move in priced.moves:
+        top_bytes += move.bytes * ((move.target == top) + (move.source == top and move.kind != "fill"))
+    place = plan.stage.stage, plan.stage.backend.value
+    nodes = tuple(node_names(step.op))
+    if isinstance(step, MoveStep) or cost is None:
+        kind = "copy" if "I" in step.views else "fill"
+        return LayerEstimate(*place, kind, nodes, priced.cycles, priced.energy, top_bytes=top_bytes)
     return LayerEstimate(
-        stage=plan.stage.stage,
-        backend=plan.stage.backend.value,
+        *place,
         kind="layer",
-        nodes=tuple(node_names(step.op)),
-        cycles=cost.cycles,
-        energy_pj=cost.energy,
+        nodes=nodes,
+        cycles=priced.cycles,
+        energy_pj=priced.energy,
         macs=step.form.layer.macs if step.form.weights else 0,
         loops=step.op.mapping.format_bare() if step.op.mapping else "",
-        top_bytes=sum(traffic.bits for traffic in cost.traffic if traffic.memory == hardware.top.name) // 8,
+        top_bytes=top_bytes + sum(traffic.bits for traffic in cost.traffic if traffic.memory == top) // 8,
         array_steps=0 if step.form.program else cost.steps,
-        transfers=tuple(Transfer(*ends, total // 8) for ends, total in bits.items()),
         utilisation=cost.utilisation,
         bound_by=cost.bottleneck,
-        occupancy=_occupancy(plan, step, cost.buffers),
     )
 
 
-def _occupancy(
-    plan: StagePlan, step: LayerStep | MoveStep, tiles: Sequence[TileBuffer] = ()
-) -> tuple[tuple[str, int], ...]:
-    hardware, filled = plan.hardware, Counter[str]()
-    for memory in hardware.accelerator.memories[:-1]:
-        filled[memory.name] += sum(buffer.size for buffer in plan.residents(memory, step.number))
-    if isinstance(step, LayerStep):
-        for tile in tiles:
-            below_home = hardware.spanning(tile.operand, plan.homes_of(step)[tile.operand])[:-1]
-            if any(memory.name == tile.memory for memory in below_home):
-                filled[tile.memory] += (2 if tile.double_buffered else 1) * tile.bits // 8
-    return tuple((name, size) for name, size in filled.items() if size)
+def _group_row(plan: StagePlan, priced: PricedGroup) -> LayerEstimate:
+    """One step of the program. A stack's figures are the sums of its parts'."""
+    parts = [_step_row(plan, step) for step in priced.steps]
+    row = parts[0]
+    if priced.group.stack:
+        names = ("cycles", "energy_pj", "macs", "top_bytes", "array_steps")
+        totals = {name: sum(getattr(part, name) for part in parts) for name in names}
+        nodes = tuple(dict.fromkeys(node for part in parts for node in part.nodes))
+        row = LayerEstimate(row.stage, row.backend, "stack", nodes, **totals, parts=tuple(parts))
+    transfers = tuple(Transfer(*ends, size) for ends, size in priced.moved.items())
+    return replace(row, transfers=transfers, occupancy=_occupancy(plan, priced))
 
 
-def _move(plan: StagePlan, step: MoveStep) -> LayerEstimate:
-    move, top = move_cost(step, plan.hardware), plan.hardware.top.name
-    return LayerEstimate(
-        stage=plan.stage.stage,
-        backend=plan.stage.backend.value,
-        kind=move.kind,
-        nodes=move.nodes,
-        cycles=move.cycles,
-        energy_pj=move.energy,
-        top_bytes=2 * move.bytes if step.is_copy else move.bytes,
-        transfers=(Transfer(top, top, move.bytes),),
-        occupancy=_occupancy(plan, step),
-    )
+def _occupancy(plan: StagePlan, priced: PricedGroup) -> tuple[tuple[str, int], ...]:
+    """The layers of a stack take turns in the memories below its own."""
+    hardware, tiles = plan.hardware, Counter[str]()
+    for part in priced.steps:
+        if isinstance(part.step, LayerStep) and part.cost:
+            homes, own = plan.homes_of(part.step), Counter[str]()
+            for tile in part.cost.buffers:
+                if any(x.name == tile.memory for x in hardware.spanning(tile.operand, homes[tile.operand])[:-1]):
+                    own[tile.memory] += (2 if tile.double_buffered else 1) * tile.bits // 8
+            tiles |= own
+    number = priced.group.steps[0].number
+    staying = {x.name: sum(y.size for y in plan.residents(x, number)) for x in hardware.accelerator.memories[:-1]}
+    return tuple((Counter(staying) + tiles).items())
 
 
 def _stage(stage: StageOp, target: Target) -> list[LayerEstimate]:
@@ -129,8 +129,7 @@ def _stage(stage: StageOp, target: Target) -> list[LayerEstimate]:
     if isinstance(stage, MlaStageOp):
         plan = StagePlan(stage, Hardware.of(target))
         launch = LayerEstimate(stage.stage, stage.backend.value, "launch", (), target.rules.launch_cycles, 0.0)
-        steps = (_layer(plan, step) if isinstance(step, LayerStep) else _move(plan, step) for step in plan.steps)
-        return [launch, *steps]
+        return [launch, *(_group_row(plan, group) for group in price_groups(plan))]
     cycles, energy = estimate_stage(stage, target.rules)
     nodes = dict.fromkeys(name for op in stage.walk() if not isinstance(op, ConstantOp) for name in node_names(op))
     return [LayerEstimate(stage.stage, stage.backend.value, "stage", tuple(nodes), cycles, energy)]

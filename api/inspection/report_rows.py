@@ -113,6 +113,10 @@ class LayerTable:
         if estimate.kind == "stage":
             self._share_out(estimate)
             return
+        for part in estimate.parts:
+            self.add_estimate(part)
+        if estimate.parts:
+            return
         row = self._launched(estimate.stage, estimate.nodes)
         if estimate.bound_by and 2 * estimate.macs >= row.operations:
             row.utilisation, row.bound_by = estimate.utilisation, estimate.bound_by

@@ -6,6 +6,7 @@ from .array import ConfigureOp, FeedOp, MacOp
 from .buffers import BuffersAttr, MemoryNameAttr
 from .commands import DmaOp, FillOp, ProgramOp, SignalOp, StepOp, WaitOp
 from .post import LookupOp, RequantizeOp, SumsOp
+from .stacks import OperandNamesAttr, StackAttr
 from .stage import LayerOp, MlaStageOp
 from .tiles import (
     MemoryOp,
@@ -34,5 +35,5 @@ Mla = Dialect(
         *(RangeOp, WindowOp, MemoryOp, TileOp, PairOp, TurnOp, SumsOp, RequantizeOp, LookupOp),
         *(ProgramOp, StepOp, FeedOp, ConfigureOp, MacOp, VectorOp, DmaOp, FillOp, SignalOp, WaitOp),
     ],
-    [RangeType, TileType, PostType, StateType, BuffersAttr, MemoryNameAttr, RoutineAttr],
+    [RangeType, TileType, PostType, StateType, BuffersAttr, MemoryNameAttr, RoutineAttr, StackAttr, OperandNamesAttr],
 )

@@ -12,7 +12,7 @@ from xdsl.traits import RecursiveMemoryEffect
 from ...targets.backend import Backend
 from ..common.attributes import MappingAttr
 from ..common.interfaces import Executable, Machine
-from ..common.numbers import parse_settings, print_settings
+from ..common.numbers import IntAttr, parse_settings, print_settings
 from ..common.syntax import parse_attributes
 from ..common.tensors import require
 from ..graph import StageOp, YieldOp, yielded
@@ -20,6 +20,7 @@ from ..graph.stage import require_same
 from .buffers import BuffersAttr, MemoryNameAttr
 from .form import RANK, REDUCED, LayerForm
 from .matching import form_of
+from .stacks import OperandNamesAttr, StackAttr
 
 
 @irdl_op_definition
@@ -35,7 +36,9 @@ class LayerOp(IRDLOperation, Executable):
     """One run of the array with its post-processing, or of the vector unit. It reads the values around it.
 
     Its `mapping` gives the loops, and `buffers` the room for each operand's tiles. The memories below `finished_in`
-    hold the output as sums.
+    hold the output as sums. With `stack`, it and the next layers run together, a stripe at a time; each of those
+    lists as `resident` the operands that are whole on chip. With `prefetch 1`, the step before fetches its constants, or
+    those of its stack.
 
     %y = mla.layer mapping [OY by 4 holds(O: dram, ...), ..., K spatial across D1]
                    buffers [O: sram 2 x [1, 4, 7, 1, 8], ...] finished_in sram -> tensor<1x7x7x8xi8> {
@@ -49,6 +52,9 @@ class LayerOp(IRDLOperation, Executable):
     mapping = opt_prop_def(MappingAttr)
     buffers = opt_prop_def(BuffersAttr)
     finished_in = opt_prop_def(MemoryNameAttr)
+    stack = opt_prop_def(StackAttr)
+    resident = opt_prop_def(OperandNamesAttr)
+    prefetch = opt_prop_def(IntAttr)
     result = result_def()
     body = region_def("single_block")
     traits = traits_def(RecursiveMemoryEffect())

@@ -12,14 +12,14 @@ import yaml
 from pydantic import BeforeValidator, Field
 
 from ...algebra.layer import Layer
-from ...algebra.nest import Factor, SpatialMapping, TemporalMapping, describe, unrolls
+from ...algebra.nest import Factor, SpatialMapping, Stacking, TemporalMapping, describe, unrolls
 from ...targets.accelerator import Role
 from ...targets.accelerator_schema import AxisName
 from ...targets.document import Document, read_document
 from ...targets.validation import YamlSection, validate
 from .constraints import ANY, Pin
 from .cost.evaluation import Setting
-from .search import MappedLayer, Request
+from .search import Fusion, MappedLayer, Request
 
 DEFAULT = "default"
 
@@ -34,6 +34,7 @@ _FAMILIES = (
 _HEADER = """\
 # Loops run innermost first. A memory boundary is the number of innermost loops that the operand's tile there covers.
 # Delete a layer's memory_boundaries, then its temporal_ordering, then its spatial_mapping, to have them searched.
+# The boundaries of a layer that is in a stack, or prefetches, suit only that: delete them with its stack or prefetch.
 """
 
 
@@ -59,6 +60,17 @@ def _unrolls(value: object) -> list[Pin]:
     return pins
 
 
+_Count = Annotated[int, Field(ge=0, le=1 << 24)]
+
+
+class StackSection(YamlSection):
+    layers: Annotated[_Count, Field(ge=1)]
+    rows: Annotated[_Count, Field(ge=1)]
+    columns: _Count = 0
+    copies_before: _Count = 0
+    copies_after: _Count = 0
+
+
 class EntrySection(YamlSection):
     name: str
     """A layer's name, an operator, or "default"."""
@@ -67,6 +79,9 @@ class EntrySection(YamlSection):
     memory_operand_links: dict[Literal["O", "W", "I"], Role] | None = None
     temporal_ordering: list[Annotated[Pin, BeforeValidator(_pin)]] | None = None
     memory_boundaries: dict[str, dict[str, Annotated[int, Field(ge=0, le=1000)]]] | None = None
+    stack: StackSection | None = None
+    resident: list[str] | None = None
+    prefetch: bool = False
     core_allocation: list[int] | int | None = None
     """ZigZag before 3.7 has this key and the next. They are ignored, since a target has one core."""
     core_allocation_is_fixed: bool = False
@@ -141,7 +156,9 @@ def _request(entry: EntrySection, document: Document, index: int) -> Request:
             raise document.error([index, "temporal_ordering"], problem)
         temporal = TemporalMapping(loops, entry.memory_boundaries)
     origin = f"{document.path}:{document.line([index])}"
-    return Request(spatial, hints, pins, temporal, {str(name): role for name, role in links.items()}, origin)
+    stack = None if entry.stack is None else Stacking(**entry.stack.model_dump())
+    fusion = Fusion(stack, tuple(entry.resident or ()), entry.prefetch)
+    return Request(spatial, hints, pins, temporal, {str(name): role for name, role in links.items()}, origin, fusion)
 
 
 def format_mapping_file(layers: Iterable[MappedLayer]) -> str:
@@ -162,6 +179,13 @@ def _format_entry(mapped: MappedLayer) -> str:
     for operand, cuts in mapped.temporal.boundaries.items():
         below_home = [f"{_key(memory)}: {cut}" for memory, cut in cuts.items()][:-1]
         lines.append(f"    {_key(operand)}: {{{', '.join(below_home)}}}")
+    stack, resident, prefetch = mapped.fusion
+    if stack:
+        lines.append(f"  stack: {{{', '.join(f'{name}: {value}' for name, value in stack.stated().items())}}}")
+    if resident:
+        lines.append(f"  resident: [{', '.join(resident)}]")
+    if prefetch:
+        lines.append("  prefetch: true")
     return "\n".join(lines) + "\n"
 
 

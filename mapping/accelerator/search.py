@@ -1,12 +1,12 @@
 """Mapping a layer: the way into this package."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ...algebra.layer import Layer
-from ...algebra.nest import SpatialMapping, TemporalMapping
+from ...algebra.nest import SpatialMapping, Stacking, TemporalMapping
 from ...algebra.schedule import Mapping
 from ...errors import MappingError
 from ...targets.accelerator import Accelerator, Role
@@ -41,6 +41,8 @@ class Options:
     """The most factors that LOMA permutes: as the engine, or for the result that `auto` is never worse than."""
     mapping_type: TemporalMappingType | str = TemporalMappingType.UNEVEN
     progress: bool = False
+    fuse_layers: bool = True
+    """Whether a model's layers may be fused into stacks, and their weights fetched ahead."""
 
     def __post_init__(self) -> None:
         if self.objective not in OBJECTIVES:
@@ -51,6 +53,14 @@ class Options:
             raise MappingError(f"the lpf limit must be 1 or more, not {self.lpf_limit}")
         if self.engine == "auto" and self.mapping_type != TemporalMappingType.UNEVEN:
             raise MappingError("only the loma engine makes even mappings; choose it, or leave the mapping type uneven")
+
+
+class Fusion(NamedTuple):
+    """How a layer runs with its neighbours. docs/fusion.md says what each field means."""
+
+    stack: Stacking | None = None
+    resident: tuple[str, ...] = ()
+    prefetch: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,8 @@ class Request:
     """Inputs, by name, that the hardware is to see in another role."""
     origin: str = field(default="", compare=False, repr=False)
     """The file and line that asked for this, for messages."""
+    fusion: Fusion = field(default=Fusion(), compare=False, repr=False)
+    """For the planner of the layer's stage. It has no bearing on the search for one layer."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +90,7 @@ class MappedLayer:
     cost: Cost
     gap: float
     """How far the objective lies above a lower bound under this spatial mapping: 0.05 is 5%, and 0 is optimal."""
+    fusion: Fusion = Fusion()
 
     def schedule(self) -> Mapping:
         """The mapping in the form that the whole compiler uses."""

@@ -1,30 +1,23 @@
-"""An MLA stage becomes one kernel: a program with a step for each layer, and for each copy that no view could spare."""
+"""An MLA stage becomes one kernel: a program with a step for each stack, lone layer and copy."""
 
-from contextlib import ExitStack
-from dataclasses import replace
-
-import numpy as np
 from xdsl.ir import Block, Region, SSAValue, Use
 
-from ...algebra.layout import Layout
-from ...algebra.view import View
 from ...dialects import mla
 from ...dialects.common.locations import fused_location
-from ...dialects.common.numbers import IntAttr
 from ...dialects.graph import ConstantOp
-from ...dialects.mla.form import RANK, is_immediate
-from ..mla.dataflow import LayerStep, MoveStep
+from ...dialects.mla.form import is_immediate
+from ..mla.dataflow import LayerStep
 from ..mla.hardware import Hardware
-from ..mla.plan import StagePlan
+from ..mla.plan import StagePlan, StepGroup
 from ..mla.pricing import record_buffers
 from .buffers import Bufferizer, bufferize_op
 from .kernels import KernelFunction, lower_op
 from .mla_commands import CommandBuilder
+from .mla_moves import lower_move
 from .mla_nest import LayerNest
+from .mla_stack import StackNest
 
 COPY_QUEUE = 1
-_MOVED_AS = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: np.dtype(np.int32)}
-"""The element type of a copy or a fill, by its size."""
 
 
 def _needs_memory(use: Use) -> bool:
@@ -48,27 +41,21 @@ def _(op: mla.MlaStageOp, buffers: Bufferizer) -> None:
     buffers.compute(op)
 
 
-def _long_axes_last(view: View) -> View:
-    """The same elements, with the axes of length 1 first, and as many more of those as make five axes."""
-    order = sorted(range(len(view.shape)), key=lambda axis: view.shape[axis] > 1)
-    view = view.transpose(order)
-    return view.broadcast((1,) * (RANK - len(order)) + view.shape)
-
-
-def _lower_move(step: MoveStep, commands: CommandBuilder) -> None:
-    """A copy or a fill. The axes that a tile has no room for become loops."""
-    views = {operand: _long_axes_last(view) for operand, view in step.views.items()}
-    with ExitStack() as nest:
-        counters = [nest.enter_context(commands.build.loop(size)) for size in views["O"].shape[:-RANK]]
-        tiles: dict[str, SSAValue] = {}
-        for operand, view in views.items():
-            inner = replace(view, shape=view.shape[-RANK:], axes=view.axes[-RANK:])
-            offset = Layout(view.axes[:-RANK]).offset(counters)
-            tiles[operand] = commands.whole(inner, _MOVED_AS[step.itemsize], "extra", is_home=False, offset=offset)
-        if step.is_copy:
-            commands.dma(COPY_QUEUE, tiles["O"], tiles["I"])
-        else:
-            commands.build.insert(mla.FillOp([tiles["O"]], value=IntAttr(step.fill), queue=IntAttr(COPY_QUEUE)))
+def _lower_group(group: StepGroup, commands: CommandBuilder) -> None:
+    """The next group's weights are asked for last, so that they hold up nothing that this one needs."""
+    step = group.steps[0]
+    if group.stack:
+        StackNest(commands, group, group.stack).lower()
+        spare_queue = group.stack.queues.fetches
+    elif isinstance(step, LayerStep):
+        nest = LayerNest(commands, commands.plan.placed(step))
+        nest.lower()
+        spare_queue = nest.whole_queue
+    else:
+        lower_move(step, commands, COPY_QUEUE)
+        spare_queue = COPY_QUEUE + 1
+    for fetch in group.prefetches:
+        lower_move(fetch, commands, spare_queue)
 
 
 @lower_op.register
@@ -83,14 +70,12 @@ def _(op: mla.MlaStageOp, function: KernelFunction) -> int:
     commands = CommandBuilder(plan, build, dict(zip((*op.graph.block.args, *op.results), buffers, strict=True)))
     program = Block()
     build.insert(commands.program(program))
-    for step in plan.steps:
-        build.location, body = step.op.location, Block()
+    for group in plan.groups:
+        ops, body = [step.op for step in group.steps], Block()
+        build.location = fused_location(ops) if group.stack else ops[0].location
         with build.inside(program):
             build.insert(mla.StepOp(regions=[Region(body)]))
         with build.inside(body):
-            if isinstance(step, LayerStep):
-                LayerNest(commands, step).lower()
-            else:
-                _lower_move(step, commands)
+            _lower_group(group, commands)
     commands.drop_unused_memories()
     return 1  # block

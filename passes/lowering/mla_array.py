@@ -16,6 +16,7 @@ from ...dialects.mla.tiles import STATE
 from ...dialects.mla.vector import RoutineAttr
 from ...errors import MappingError
 from ...mapping.accelerator.dataflow import wired_for
+from ...mapping.accelerator.fusion.resizing import resized
 from ...mapping.accelerator.stored import from_schedule
 from ...targets.accelerator import Memory
 from ...targets.dataflow import array_of
@@ -33,6 +34,8 @@ class StatedLayer:
             raise MappingError(f"{name_of(op)} has no mapping: run map-layers first")
         self.name, self.form, self.layer = name_of(op), step.form, step.form.hardware_layer
         self.spatial, self.temporal = from_schedule(op.mapping.data, self.layer)
+        if step.is_piece:
+            self.spatial, self.temporal = resized(self.spatial, self.temporal, self.layer)
         self.loops, self._boundaries = self.temporal.loops, self.temporal.boundaries
         self.finished_in = op.finished_in.data
         self._buffers = {(buffer.operand, buffer.memory): buffer for buffer in op.buffers.data}

@@ -17,7 +17,7 @@ from ...errors import ModelError
 from ...mapping.accelerator.dataflow import stationary_role
 from ...targets.accelerator import Accelerator, Direction, Memory, Role
 from ...targets.dataflow import array_of, hides_preload
-from ..mla.dataflow import buffer_of
+from ..mla.dataflow import StageBuffer, buffer_of
 from ..mla.hardware import port_of
 from ..mla.plan import StagePlan
 from .builder import LoopBuilder
@@ -65,6 +65,8 @@ class CommandBuilder:
         self._memories = plan.hardware.accelerator.memories
         self._numbers = {memory.name: number for number, memory in enumerate(self._memories)}
         self._spaces = {memory.name: self._address_space(memory) for memory in self._memories}
+        self.shifts: dict[StageBuffer, Index] = {}
+        """For each of a stack's pairs of buffers, where the one whose turn it is starts."""
 
     def _address_space(self, memory: Memory) -> SSAValue:
         """The buffer that stands for a memory. Of the top one, the host provides only what the stage works in."""
@@ -136,16 +138,25 @@ class CommandBuilder:
         buffer = self._spaces[memory.name] if host_buffer is None else host_buffer
         return self.add(self.build.indexed(mla.TileOp, [buffer, *box], address, TILE, **words, **settings))
 
-    def whole(self, view: View, dtype: DType, role: str, *, is_home: bool, offset: Index | int = 0) -> SSAValue:
-        """The tile that is all of a view with five axes."""
+    def whole(
+        self,
+        view: View,
+        dtype: DType,
+        role: str,
+        *,
+        is_home: bool,
+        offset: Index | int = 0,
+        box: Sequence[SSAValue] | None = None,
+    ) -> SSAValue:
+        """The tile that is all of a view with five axes. With `box`, its elements go by those indices."""
         buffer = buffer_of(view)
         if buffer.value is not None and buffer.value not in self._buffers:
             raise ModelError("an MLA stage's constants must be its arguments by now: run bufferize first")
         settings: dict[str, IntAttr | IntsAttr] = {"home": IntAttr(1)} if is_home else {}
         if any(view.blocks):
             settings |= {"blocks": IntsAttr.of(view.blocks), "jumps": IntsAttr.of(view.jumps)}
-        address = Index.of(offset) + view.offset + self.plan.addresses.get(buffer, 0)
-        box = [self.all_of(size) for size in view.shape]
+        address = Index.of(offset) + view.offset + self.plan.addresses.get(buffer, 0) + self.shifts.get(buffer, 0)
+        box = box or [self.all_of(size) for size in view.shape]
         host_buffer = None if buffer.value is None else self._buffers[buffer.value]
         return self.tile(self.plan.home(buffer), address, box, dtype, role, view.strides, host_buffer, **settings)
 

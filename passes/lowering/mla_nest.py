@@ -59,12 +59,15 @@ class LayerNest:
         self.unit = ARRAY if step.form.program is None else VECTOR
         """The queue that does the layer's arithmetic."""
         self._queues, self._events = count(ARRAY + 1), count()
-        self._free = {memory.name: plan.floor(memory, step.number) for memory in plan.hardware.accelerator.memories}
-        """The lowest address in each memory that nothing has taken yet."""
+        self._free = {memory.name: plan.room(memory, step.number) for memory in plan.hardware.accelerator.memories[:-1]}
+        """The addresses in each memory that nothing has taken yet."""
         self.chains = {name: plan.hardware.spanning(name, home) for name, home in plan.homes_of(step).items()}
         """Each operand's memories that DMA serves, lowest first."""
         self.levels = {operand.name: self._levels(operand) for operand in self.layer.operands}
         """Each operand's levels, highest first."""
+        self.transfer_queues = sorted({queue for own in self.levels.values() for x in own for queue in (x.down, x.up)})
+        self.whole_queue = next(self._queues)
+        """For the operands that come down whole."""
         self.tiles = {x.name: self._home(x, step.views[x.name]) for x in (*self.layer.operands, *self.layer.extras)}
         """Each operand's lowest tile so far."""
         self.starts = dict.fromkeys(LOOPS, Index())
@@ -185,9 +188,9 @@ class LayerNest:
         ranges, lengths = zip(*self._box(operand, cut), strict=True)
         if turn.high >= buffer.count or any(needed > room for needed, room in zip(lengths, buffer.shape, strict=True)):
             raise self.stated.mismatch(f"{operand.name} needs {turn.high + 1} x {list(lengths)} in {memory.name}")
-        size, start = prod(buffer.shape) * dtype.itemsize, self._free[memory.name]
-        self._free[memory.name] += buffer.count * size
-        if 8 * self._free[memory.name] > memory.size:
+        size, free = prod(buffer.shape) * dtype.itemsize, self._free[memory.name]
+        start, self._free[memory.name] = free.start, free[buffer.count * size :]
+        if buffer.count * size > len(free):
             raise self.stated.mismatch(f"its buffers need more than the {memory.size // 8:,} bytes of {memory.name}")
         strides = View.dense(buffer.shape, dtype.itemsize).strides
         return self.commands.tile(memory, turn * size + start, ranges, dtype, self._role(operand), strides)
@@ -200,7 +203,7 @@ class LayerNest:
 
     def _fetch_extras_from_above(self) -> None:
         """Bring the extra operands that live above the output's home down to it, whole, before anything uses them."""
-        queue, event = next(self._queues), Index.of(next(self._events))
+        queue, event = self.whole_queue, Index.of(next(self._events))
         home_level = len(self.chains["O"]) - 1
         fetches = [(extra, memory) for extra in self.layer.extras for memory in self.chains[extra.name][home_level:-1]]
         if not fetches:

@@ -1,7 +1,7 @@
 """An MLA stage as steps on buffers. An op that moves data costs nothing if a view can say it, and is a copy if not."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import prod
 
 from xdsl.ir import Operation, SSAValue
@@ -15,6 +15,7 @@ from ...dialects.mla.form import LayerForm, TensorAccess
 from ...dialects.mla.matching import is_movement
 from ...dialects.tessellation import BoundaryOp, FromTilesOp, PackOp, TilingOp, ToTilesOp, bytes_of
 from ...errors import ModelError
+from ...targets.accelerator import Role
 from .views import itemsize_of, operand_views, result_view
 
 
@@ -35,19 +36,23 @@ class LayerStep:
     form: LayerForm
     views: dict[str, View]
     """Each operand, along the five axes."""
-    number: int = field(init=False)
+    number: int = 0
+    is_piece: bool = False
+    """Whether it is only a box of the op's layer, so that the op's mapping must be cut down to it."""
 
 
 @dataclass(eq=False)
 class MoveStep:
-    """A copy or a fill in the top memory."""
+    """A copy or a fill."""
 
     op: Operation
     views: dict[str, View]
     """The target O, and a copy's source I."""
     itemsize: int
     fill: int = 0
-    number: int = field(init=False)
+    number: int = 0
+    role: Role | None = None
+    """Whose ports it takes. Without one, it borrows the first that suit."""
 
     @property
     def is_copy(self) -> bool:

@@ -82,6 +82,13 @@ class Hardware:
             raise TargetError(f"{operand} cannot stay in {self.accelerator.cite(home)}")
         return memories[: memories.index(home) + 1]
 
+    def resident(self, operand: str) -> Memory | None:
+        """The highest memory on chip in which an operand can stay. One that only accumulates holds no outputs."""
+        on_chip = self.spanning(operand)[:-1]
+        if not on_chip or (role_of(operand) == "O" and on_chip[-1] is self.chain("O")[0]):
+            return None
+        return on_chip[-1]
+
     def is_dma(self, operand: str, link: int) -> bool:
         """Whether DMA serves the link between an operand's memories `link - 1` and `link`."""
         return link > self.first_spanning(operand)

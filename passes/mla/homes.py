@@ -1,4 +1,4 @@
-"""Choosing which of a stage's tensors stay on chip.
+"""Choosing which of a stage's tensors stay on chip, if no layers are fused.
 
 Each starts in the highest memory on chip that all its users reach. The largest go back to the top memory until the rest
 leave room for tiles, and every layer has a mapping.
@@ -9,21 +9,22 @@ from collections.abc import Callable, Iterable, Mapping
 from ...mapping.accelerator.search import Request
 from ...targets.accelerator import Memory
 from .dataflow import LayerStep, StageBuffer, buffer_of
-from .plan import StagePlan
+from .plan import Homes, StagePlan
 
 RESIDENT_SHARE = 3 / 4
 """The most of a memory that whole tensors may take. The rest is for tiles."""
 
-Homes = dict[StageBuffer, Memory]
 
-
-def settle_homes(
-    plan: StagePlan, requests: Mapping[LayerStep, Request], has_mapping: Callable[[LayerStep], bool]
-) -> None:
-    """Give a plan its homes. `has_mapping` tells whether a layer can be mapped under the plan as it then stands."""
-    fixed = dict(plan.stated_homes()) | _requested_homes(plan, requests)
+def first_homes(plan: StagePlan, fixed: Homes) -> Homes:
+    """The tensors that start on chip, beside the `fixed` ones. `settle_homes` only ever evicts more."""
     movable = {buffer: home for buffer, home in _highest_on_chip(plan).items() if buffer not in fixed}
     _evict_by_size(plan, fixed, movable)
+    return movable
+
+
+def settle_homes(plan: StagePlan, fixed: Homes, has_mapping: Callable[[LayerStep], bool]) -> None:
+    """Give a plan its homes. `has_mapping` tells whether a layer can be mapped under the plan as it then stands."""
+    movable = first_homes(plan, fixed)
     memories = list(dict.fromkeys(movable.values()))
 
     def in_crowded_memory(number: int) -> list[StageBuffer]:
@@ -49,15 +50,15 @@ def _largest(buffers: Iterable[StageBuffer]) -> StageBuffer:
     return max(buffers, key=lambda buffer: buffer.size)
 
 
-def _requested_homes(plan: StagePlan, requests: Mapping[LayerStep, Request]) -> Homes:
+def requested_homes(plan: StagePlan, requests: Mapping[LayerStep, Request]) -> Homes:
     """The homes that a mapping file gives: an operand's is the lowest memory for which it has no boundary."""
     homes: Homes = {}
-    for step in plan.layers:
-        temporal = requests[step].temporal
+    for step, request in requests.items():
+        temporal = request.temporal
         if temporal is None or step.op.mapping is not None:
             continue
         for operand, view in step.views.items():
-            if operand in temporal.boundaries and buffer_of(view) in plan.lives:
+            if operand in temporal.boundaries and buffer_of(view) in plan.tensors:
                 above = (x for x in plan.hardware.spanning(operand) if x.name not in temporal.boundaries[operand])
                 homes[buffer_of(view)] = next(above, plan.hardware.top)
     return homes

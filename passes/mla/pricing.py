@@ -1,24 +1,29 @@
 """What the cost model says of an MLA stage's steps: their cycles and energy, and the buffers that a mapping needs."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
+from ...algebra import schedule
 from ...algebra.layer import Layer
 from ...algebra.rounding import ceil_div
-from ...algebra.schedule import Mapping
-from ...algebra.view import View
+from ...algebra.view import Digits
 from ...dialects.common.locations import node_names
 from ...dialects.mla.buffers import BuffersAttr, LayerBuffer, MemoryNameAttr
 from ...dialects.mla.form import RANK, TABLE_SHAPE, axes_of, is_table
 from ...errors import MappingError
 from ...mapping.accelerator.cost.beats import Digit, Runs, runs_of
 from ...mapping.accelerator.cost.evaluation import Cost, evaluate
+from ...mapping.accelerator.cost.links import PortKey
+from ...mapping.accelerator.cost.timeline import Piece
+from ...mapping.accelerator.fusion.resizing import resized
 from ...mapping.accelerator.stored import from_schedule
 from ...targets.accelerator import Accelerator, Direction, Memory
 from ...targets.dataflow import COPY_CYCLES, FILL_CYCLES, STEP_CYCLES
-from .dataflow import LayerStep, MoveStep
+from .dataflow import LayerStep, MoveStep, buffer_of
 from .hardware import Hardware, port_of
 from .plan import StagePlan, name_of
 
@@ -28,59 +33,97 @@ _ROW_AXES = 2
 
 @dataclass(frozen=True)
 class Move:
-    """A copy or a fill in the top memory, and what it costs."""
+    """Copies, fills or transfers of one kind, and what they cost."""
 
     kind: str
-    """copy or fill."""
+    """copy or fill; in a stack also load, store or halo; and fetch, for whole weights."""
     nodes: tuple[str, ...]
     bytes: int
     cycles: int
+    """In a stack, and for a fetch, other work mostly hides them."""
     energy: float
     """Picojoules."""
+    source: str
+    """A memory. A fill has its target's."""
+    target: str
 
 
-def move_cost(step: MoveStep, hardware: Hardware) -> Move:
-    """Each of a move's commands waits for its latency, and then for the top memory's busiest port."""
-    accelerator, top = hardware.accelerator, hardware.top
+class MoveWork(NamedTuple):
+    """What a move asks of the hardware."""
+
+    move: Move
+    """As if nothing else ran, and the host were free."""
+    beats: dict[PortKey, float]
+    """Of one command."""
+    setup: int
+    commands: int
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """Of one command."""
+        moving = Piece(max(self.beats.values(), default=1), self.beats, rank=self.move.bytes / self.commands)
+        return [moving, Piece(self.setup, {})]
+
+
+def move_work(step: MoveStep, homes: Mapping[str, Memory], hardware: Hardware, kind: str = "") -> MoveWork:
+    """Each of a move's commands waits for its latency, and then for the busiest port. `homes` is by operand."""
+    memories, target, source = hardware.accelerator.memories, homes["O"], homes.get("I", homes["O"])
+    rise = memories.index(target) - memories.index(source)
+    directions: dict[str, Direction] = {"O": "fh" if rise < 0 else "fl", "I": "th" if rise > 0 else "tl"}
     shape = [length for length in step.views["O"].shape if length > 1]
     size, commands = prod(shape) * step.itemsize, prod(shape[:-RANK])
-    directions: dict[str, Direction] = {"O": "fl", "I": "tl"}
-    busy, energy = defaultdict[str, float](float), 0.0
+    busy, energy = defaultdict[PortKey, float](float), 0.0
     for operand, view in step.views.items():
-        direction = directions[operand]
-        if port := port_of(top, None, direction):
-            busy[port.name] += float(_runs(view, step.itemsize, top).dma_beats(8 * step.itemsize, top, direction, port))
-            energy += 8 * size / port.bandwidth_max * top.energy(direction)
-    setup = COPY_CYCLES + accelerator.latency(top) if step.is_copy else FILL_CYCLES
-    each, issue = setup + max(busy.values(), default=0), accelerator.commands
-    cycles = issue.start + issue.dma + each + (commands - 1) * max(each, issue.dma) + STEP_CYCLES
-    return Move("copy" if step.is_copy else "fill", tuple(node_names(step.op)), size, round(cycles), energy)
+        memory, direction = homes[operand], directions[operand]
+        if port := port_of(memory, step.role, direction):
+            runs = _runs(view.shape, view.axes, step.itemsize, memory.joins_rows)
+            busy[memory.name, port.name] += float(runs.dma_beats(8 * step.itemsize, memory, direction, port))
+            energy += 8 * size / port.bandwidth_max * memory.energy(direction)
+    setup = COPY_CYCLES + hardware.accelerator.latency(source) if step.is_copy else FILL_CYCLES
+    cycles, kind = commands * (setup + max(busy.values(), default=0)), kind or ("copy" if step.is_copy else "fill")
+    move = Move(kind, tuple(node_names(step.op)), size, round(cycles), energy, source.name, target.name)
+    return MoveWork(move, dict(busy), setup, commands)
 
 
-def _runs(view: View, itemsize: int, memory: Memory) -> Runs:
+def planned_work(plan: StagePlan, step: MoveStep, kind: str = "") -> MoveWork:
+    """The work of a move between its buffers' homes."""
+    return move_work(step, {name: plan.home(buffer_of(x)) for name, x in step.views.items()}, plan.hardware, kind)
+
+
+def lone_move(work: MoveWork, hardware: Hardware) -> Move:
+    """A move as a step of its own."""
+    each, issue = work.move.cycles / work.commands, hardware.accelerator.commands
+    cycles = issue.start + issue.dma + each + (work.commands - 1) * max(each, issue.dma) + STEP_CYCLES
+    return replace(work.move, cycles=round(cycles))
+
+
+@lru_cache(maxsize=4096)
+def _runs(shape: tuple[int, ...], all_axes: tuple[Digits, ...], itemsize: int, joins_rows: bool) -> Runs:
     """The runs of one of a move's commands, which takes the last five axes that are longer than 1."""
     digits: list[Digit] = []
-    axes = [(length, axis) for length, axis in zip(view.shape, view.axes, strict=True) if length > 1]
+    axes = [(length, axis) for length, axis in zip(shape, all_axes, strict=True) if length > 1]
     for number, (length, axis) in enumerate(reversed(axes[-RANK:])):
         for size, stride in reversed(axis):
-            is_parted = number >= _ROW_AXES and not memory.joins_rows
+            is_parted = number >= _ROW_AXES and not joins_rows
             digits.append((min(size, length), 0 if is_parted else stride / itemsize))
             length = ceil_div(length, size)
     return runs_of(digits)
 
 
-@lru_cache(maxsize=256)
-def _cost(layer: Layer, accelerator: Accelerator, mapping: Mapping) -> Cost:
-    return evaluate(layer, accelerator, *from_schedule(mapping, layer))
+@lru_cache(maxsize=1024)
+def _cost(layer: Layer, accelerator: Accelerator, mapping: schedule.Mapping, is_piece: bool) -> Cost:
+    spatial, temporal = from_schedule(mapping, layer)
+    return evaluate(layer, accelerator, *(resized(spatial, temporal, layer) if is_piece else (spatial, temporal)))
 
 
 def layer_cost(plan: StagePlan, step: LayerStep) -> Cost:
-    """The cost of the mapping that a layer carries."""
-    if step.op.mapping is None:
+    """The cost of a layer, or of a piece of one, under the mapping that the plan or the IR has for it."""
+    mapping = step.op.mapping.data if step.op.mapping else plan.mappings.get(step.number)
+    if mapping is None:
         raise MappingError(f"{name_of(step.op)} has no mapping: run map-layers first")
     accelerator = plan.hardware.described
     try:
-        return _cost(plan.in_place(step.form.hardware_layer, step), accelerator, step.op.mapping.data)
+        return _cost(plan.in_place(step.form.hardware_layer, step), accelerator, mapping, step.is_piece)
     except MappingError as error:
         raise MappingError(f"the mapping of {name_of(step.op)} cannot run on {accelerator.name}: {error}") from None
 

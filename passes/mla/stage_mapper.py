@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from math import inf
+from typing import TYPE_CHECKING, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -15,18 +17,29 @@ from ...dialects.graph import ContractionOp
 from ...dialects.mla import MlaStageOp
 from ...dialects.mla.description import describe
 from ...errors import MappingError
-from ...mapping.accelerator.search import MappedLayer, Mapper, Options, Request
+from ...mapping.accelerator.fusion.resizing import resized
+from ...mapping.accelerator.objective import rank
+from ...mapping.accelerator.search import Fusion, MappedLayer, Mapper, Options, Request
 from ...mapping.accelerator.stored import stored
+from .cuts import cut_views, layer_piece
 from .dataflow import LayerStep
 from .feasibility import least_mapping
+from .fusion_search import Arrangement, FusionSearch
+from .group_pricing import price_groups
 from .hardware import Hardware
-from .homes import settle_homes
+from .homes import first_homes, requested_homes, settle_homes
 from .naming import LayerNames, in_own_loops
-from .plan import StagePlan
+from .plan import Homes, StagePlan, on_chip
 from .pricing import layer_cost
+from .rough_costs import Sample, least_unfused_cycles, sample_box, sampling_mapper
 
 if TYPE_CHECKING:
     from ...mapping.accelerator.files import MappingFile
+
+
+class _Priced(NamedTuple):
+    arrangement: Arrangement
+    figures: tuple[float, float]
 
 
 class StageMapper:
@@ -42,6 +55,8 @@ class StageMapper:
         steps.sort(key=lambda step: step.form.weights is None)  # A node's name goes to its product, if it has one.
         self._named = {step: self.names.name(step.op, step.form.layer) for step in steps}
         self._requests = {step: Request() if file is None else self._request(file, step) for step in steps}
+        self._samples: dict[LayerStep, Sample] = {}
+        self._progress: Callable[[str], None] | None = None
 
     @property
     def search_warnings(self) -> list[str]:
@@ -60,27 +75,123 @@ class StageMapper:
             layers.append(replace(named.layer, loops=named.layer.loops + also_known))
         return file.warnings([*layers, *others])
 
-    def choose_homes(self, plan: StagePlan, progress: Callable[[str], None] | None = None) -> None:
-        """Settle which of a stage's tensors stay on chip. That searches its layers, whose names `progress` is told."""
+    def arrange(self, plan: StagePlan, progress: Callable[[str], None] | None = None) -> None:
+        """Settle a stage's stacks, and which of its tensors stay on chip.
 
-        def has_mapping(step: LayerStep) -> bool:
-            if progress is not None:
-                progress(self.layer(step).name)
-            try:
-                if step.op.mapping is None:
-                    self.search(plan, step)
-                else:
-                    layer_cost(plan, step)
-            except MappingError:
-                return False
-            return True
-
-        settle_homes(plan, self._requests, has_mapping)
+        That searches its layers, whose names `progress` is told.
+        """
+        self._progress = progress
+        if any(self._stated_fusion(step) != Fusion() for step in plan.layers):
+            self._arrange_as_stated(plan)
+            return
+        fixed = dict(plan.stated_homes()) | requested_homes(plan, {step: self._requests[step] for step in plan.layers})
+        least = least_unfused_cycles(plan, fixed | first_homes(plan, fixed))
+        fused = self._arrange_fused(plan, fixed) if self._mapper.options.fuse_layers else None
+        if fused and self._mapper.options.objective == "latency" and fused.figures[0] <= least:
+            return
+        plan.arrange((), (), fixed)
+        settle_homes(plan, fixed, lambda step: self._has_mapping(plan, step))
+        if fused and fused.figures < (self._figures(plan) or (inf, inf)):
+            plan.arrange(*fused.arrangement)
+        self._map_all(plan)
         plan.check_fit()
+
+    def _stated_fusion(self, step: LayerStep) -> Fusion:
+        """The IR's, or for a layer that has no mapping there the file's."""
+        op = step.op
+        in_ir = Fusion(op.stack and op.stack.data, op.resident.data if op.resident else (), bool(op.prefetch))
+        return in_ir if op.mapping is not None or in_ir != Fusion() else self._requests[step].fusion
+
+    def _arrange_as_stated(self, plan: StagePlan) -> None:
+        """Tensors for which nothing is stated stay in the top memory."""
+        stated = {step: self._stated_fusion(step) for step in plan.layers}
+        stacks = plan.stacks_of({step: fusion.stack for step, fusion in stated.items() if fusion.stack})
+        fused = [step for stack in stacks for step in stack.shape.layers]
+        alone = {step: self._requests[step] for step in plan.layers if step not in fused}
+        homes = dict(plan.stated_homes(stacks)) | requested_homes(plan, alone)
+        homes |= {buffer: home for step in fused for buffer, home in plan.resident_homes(step, stated[step].resident)}
+        plan.arrange(stacks, [step.number for step, fusion in stated.items() if fusion.prefetch], homes)
+        plan.check_fit()
+        self._map_all(plan)
+
+    def _arrange_fused(self, plan: StagePlan, fixed: Homes) -> _Priced | None:
+        """Arrange a plan as the search finds best, and price it. Returns None if that fuses and prefetches nothing."""
+        settled = {step for step in plan.layers if self._is_settled(step)}
+        if len(plan.steps) < 2 or len(settled) == len(plan.layers):
+            return None
+        try:
+            samples = {step: self._sample(step) for step in plan.layers if step not in settled}
+        except MappingError:
+            return None
+        for arrangement in FusionSearch(plan, samples, fixed, self._mapper.options.objective).arrangements():
+            if not arrangement.stacks and not arrangement.prefetched:
+                return None
+            plan.arrange(*arrangement)
+            if not plan.overfull_memory() and (figures := self._figures(plan)):
+                return _Priced(arrangement, figures)
+        return None
+
+    def _is_settled(self, step: LayerStep) -> bool:
+        """Whether a layer's loops are given. They are then those of the whole layer, which so runs on its own."""
+        request = self._requests[step]
+        return step.op.mapping is not None or request.temporal is not None or bool(request.pins)
+
+    def _has_mapping(self, plan: StagePlan, step: LayerStep) -> bool:
+        try:
+            if step.op.mapping is None:
+                plan.mappings[step.number] = self.for_ir(step, self.search(plan, step))
+            else:
+                layer_cost(plan, step)
+        except MappingError:
+            plan.mappings.pop(step.number, None)
+            return False
+        return True
+
+    def _map_all(self, plan: StagePlan) -> bool:
+        """Give the plan a mapping for each layer that has one, and return whether all have."""
+        unmapped = [step for step in plan.layers if not self._has_mapping(plan, step)]
+        return not unmapped
+
+    def _figures(self, plan: StagePlan) -> tuple[float, float] | None:
+        """What the cost model says of a plan, as the objective ranks it. Returns None if it cannot run."""
+        if not self._map_all(plan):
+            return None
+        try:
+            plan.check_fit()
+            steps = [step for group in price_groups(plan) for step in group.steps]
+        except MappingError:
+            return None
+        return rank(self._mapper.options.objective, sum(x.energy for x in steps), sum(x.cycles for x in steps))
+
+    def _sample(self, step: LayerStep) -> Sample:
+        """Map some rows of a layer with its operands on chip. That mapping then serves for any stripe of it."""
+        if step not in self._samples:
+            self._tell(step)
+            box = sample_box(step, self.hardware)
+            own_names = {hardware: own for own, hardware in self._hardware_names(step).items()}
+            part = self.layer(step).cut({own_names[cut.loop]: indices for cut, indices in box})
+            layer = on_chip(part, layer_piece(step, box, cut_views(step.views, box)), self.hardware)
+            request = self._requests[step]
+            request = Request(request.spatial, request.hints)
+            mapped = sampling_mapper(layer, self.hardware, self._mapper.options).map(layer, request)
+            self._samples[step] = Sample.of(mapped, box, own_names)
+        return self._samples[step]
+
+    def _tell(self, step: LayerStep) -> None:
+        if self._progress is not None:
+            self._progress(self.layer(step).name)
 
     def search(self, plan: StagePlan, step: LayerStep) -> MappedLayer:
         """A layer's best mapping under the plan's homes. Raises `MappingError` if it has none."""
+        self._tell(step)
         layer, request = plan.in_place(self.layer(step), step), self._requests[step]
+        if (plan.stacks or plan.prefetched) and not self._is_settled(step):
+            sample = self._sample(step).mapped
+            spatial, temporal = resized(sample.spatial, sample.temporal, layer)
+            if plan.stack_of(step):
+                return self._mapper.map(layer, replace(request, spatial=spatial, temporal=temporal))
+            with suppress(MappingError):  # Most of a search's time goes into the spatial mapping.
+                return self._mapper.map(layer, replace(request, spatial=spatial))
         try:
             return self._mapper.map(layer, request)
         except MappingError:
@@ -120,7 +231,7 @@ class StageMapper:
                 f"{request.origin}: this entry suits the product of {layer.name} alone, and not the whole layer "
                 "as it is compiled; keeping only its spatial mapping"
             )
-            return Request(request.spatial, origin=request.origin)
+            return Request(request.spatial, origin=request.origin, fusion=request.fusion)
         return request
 
     def _suits_only_the_product(self, request: Request, step: LayerStep) -> bool:

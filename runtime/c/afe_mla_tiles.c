@@ -63,7 +63,7 @@ static uint8_t *touch(afe_mla *mla, int queue, const afe_mla_tile *tile, const a
   Use *uses = afe_sim_grown(mla, &mla->uses, (size_t)(mla->use_count + 1) * sizeof(Use));
   memcpy(now.box, box, sizeof now.box);
   for (Use *use = uses; use < uses + mla->use_count; use++) {
-    if (use->low == now.low && use->queue == queue && use->writes == writes) mine = use;
+    if (use->low == now.low && use->high == now.high && use->queue == queue && use->writes == writes) mine = use;
     /* Two operands' homes may interleave, as the parts of a concatenation do. */
     if (use->high <= now.low || now.high <= use->low || !(writes || use->writes) || (use->is_home && now.is_home))
       continue;
@@ -72,12 +72,8 @@ static uint8_t *touch(afe_mla *mla, int queue, const afe_mla_tile *tile, const a
       afe_sim_refuse(mla, "queue %d %s the buffer at %lld in memory %d while it is in flight on queue %d", queue,
                      writes ? "writes" : "reads", (long long)tile->address, memory, use->queue);
   }
-  if (mine) {
-    now.earlier = mine->last;
-    if (mine->high > now.high) now.high = mine->high;
-  } else {
-    mine = &uses[mla->use_count++];
-  }
+  if (mine) now.earlier = mine->last;
+  else mine = &uses[mla->use_count++];
   *mine = now;
   return start + tile->address;
 }

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import argparse
 import sys
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import InputError
 from ..display import print_json, printable, progress_bar, some_names
-from ..options import add_fixed_size_options, add_json_option, add_objective_option, positive
+from ..options import add_fixed_size_options, add_fusion_option, add_json_option, add_objective_option, positive
 
 if TYPE_CHECKING:
     from ...api.model_mapping import ModelMapping
@@ -33,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("search").add_argument
     add("--cost-model", choices=("executable", "zigzag"), default="executable", help="default: executable")
     add("--isolated", action="store_true", help="map each product alone, and not the stages that a compile builds")
+    add_fusion_option(add)
     add("--engine", choices=("auto", "loma"), default="auto", help="default: auto, which is never worse than loma")
     add("--lpf-limit", type=positive, default=6, metavar="N", help="the factors that LOMA permutes (default: 6)")
     add("--mapping-type", choices=("uneven", "even"), default="uneven", help="of the loma engine (default: uneven)")
@@ -57,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         check_plot(args.plot)
     options = Options(args.objective, args.cost_model, args.engine, args.lpf_limit, args.mapping_type)
+    options = replace(options, fuse_layers=args.fuse_layers)
     shapes, dims = args.shape and dict(args.shape), args.dim and dict(args.dim)
     with progress_bar() as progress:
         results = sweep(

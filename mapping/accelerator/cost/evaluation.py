@@ -15,7 +15,7 @@ from ..dataflow import wired_for
 from .batch import Batch, PricedBatch
 from .executable import ExecutableModel
 from .lattice import Array, Lattice
-from .links import look_up
+from .links import PortKey, look_up
 from .model import OUTPUT, CostModel
 from .tables import Tables
 from .vector import VectorModel
@@ -86,6 +86,10 @@ class Cost:
     buffers: tuple[TileBuffer, ...]
     finished_in: str | None
     """The lowest memory that holds finished outputs and not sums."""
+    array_ports: tuple[tuple[PortKey, float], ...] = field(default=(), kw_only=True)
+    """The cycles for which the array, as opposed to DMA, keeps each port busy."""
+    host_cycles: float = field(default=0, kw_only=True)
+    """What the host takes to issue all the commands."""
 
     def bits(self, operand: str, memory: str, direction: Direction) -> int:
         """All that an operand moves through a memory in one direction."""
@@ -167,6 +171,8 @@ def itemise(priced: PricedBatch) -> Cost:
         traffic=traffic,
         buffers=_buffers(priced, sums_in),
         finished_in=finished_in[0] if finished_in else None,
+        array_ports=tuple((port, float(np.max(beats))) for port, beats in (latency.array_ports or {}).items()),
+        host_cycles=float(np.max(latency.host)),
     )
 
 

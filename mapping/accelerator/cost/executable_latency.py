@@ -111,7 +111,7 @@ class ExecutableTiming:
         stall, onload, offload = array.cycles - model.steps, first + loading, unloading + last
         contention = unhindered - array.cycles - onload - offload
         issue = total - unhindered + self._issue.start + STEP_CYCLES
-        return Latency(stall, onload, offload, contention, choices.doubled, issue, array.ports)
+        return Latency(stall, onload, offload, contention, choices.doubled, issue, array.ports, issuing)
 
     def missed_waits(self, batch: LocatedBatch, cycles: float) -> float:
         """`latency` spreads the work evenly. It comes in lumps, which two buffers cannot always smooth."""

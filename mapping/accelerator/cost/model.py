@@ -39,6 +39,8 @@ class Latency(NamedTuple):
     issue: Array | float = 0
     array_ports: Mapping[PortKey, Array] | None = None
     """How long the array keeps each port busy, where that is more than its links' tables say."""
+    host: Array | float = 0
+    """What the host takes to issue all the commands."""
 
 
 Least = Callable[[int, Array], float]

@@ -5,7 +5,7 @@ Only a few tiles of each loop are followed. Once those take the same time, the l
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ....algebra.rounding import ceil_div
 from .links import PortKey
 
-_ROUNDING = 1e-6
+ROUNDING = 1e-6
 """Cycles that are only a rounding error."""
 _WINDOW = 2
 """The tiles over which a loop's pace is measured: one for each of two buffers."""
@@ -33,6 +33,19 @@ class Piece(NamedTuple):
     beats: dict[PortKey, float]
     rank: float = inf
     """A port serves the lowest first."""
+
+
+def shared_rates(pieces: Iterable[Piece]) -> list[float]:
+    """The share of its own speed at which each piece runs, if ports serve them in this order."""
+    spare, rates = dict[PortKey, float](), list[float]()
+    for piece in pieces:
+        rate = 1.0
+        for port, beats in piece.beats.items():
+            rate = min(rate, spare.get(port, 1) * piece.cycles / beats)
+        for port, beats in piece.beats.items():
+            spare[port] = spare.get(port, 1) - rate * beats / piece.cycles
+        rates.append(rate)
+    return rates
 
 
 @dataclass(eq=False)
@@ -168,27 +181,21 @@ class Timeline:
                     if not queue.may_start():
                         continue
                     queue.issued_at = self._issue_time(queue)
-                if queue.issued_at > self._time + _ROUNDING:
+                if queue.issued_at > self._time + ROUNDING:
                     until_change = min(until_change, queue.issued_at - self._time)
                     continue
                 queue.take_up(0)
             running.append((queue.pieces[queue.piece or 0], queue))
         running.sort(key=self._rank)
-        spare, rates = dict[PortKey, float](), list[float]()
-        for piece, queue in running:
-            rate = 1.0
-            for port, beats in piece.beats.items():
-                rate = min(rate, spare.get(port, 1) * piece.cycles / beats)
-            for port, beats in piece.beats.items():
-                spare[port] = spare.get(port, 1) - rate * beats / piece.cycles
-            rates.append(rate)
-            if rate > _ROUNDING:
+        rates = shared_rates([piece for piece, _ in running])
+        for (_, queue), rate in zip(running, rates, strict=True):
+            if rate > ROUNDING:
                 until_change = min(until_change, queue.left / rate)
         assert until_change < inf, "a queue only waits for work that was issued before its own"
         self._time += until_change
         for (_, queue), rate in zip(running, rates, strict=True):
             queue.left -= rate * until_change
-            if queue.left < _ROUNDING:
+            if queue.left < ROUNDING:
                 queue.take_up((queue.piece or 0) + 1)
 
     def _rank(self, work: tuple[Piece, Queue]) -> tuple[float, int]:

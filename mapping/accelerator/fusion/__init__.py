@@ -1,0 +1,1 @@
+"""The mathematics of running several layers together, a stripe at a time."""

@@ -1,0 +1,290 @@
+"""Costs that are quick enough to compare thousands of ways to fuse a stage. The cost model prices the one that wins.
+
+They rest on one real search for each layer, of a sample of its rows with all operands on chip.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from math import prod
+from typing import NamedTuple
+
+from ...algebra.layer import Layer
+from ...algebra.nest import extent, unrolls
+from ...algebra.rounding import ceil_div, next_power_of_two
+from ...algebra.view import View
+from ...mapping.accelerator.search import MappedLayer, Mapper, Options
+from ...targets.accelerator import Accelerator, Memory
+from ...targets.dataflow import array_of
+from .cuts import Cut, element_bytes, layer_cuts
+from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep, buffer_of
+from .hardware import Hardware
+from .plan import Homes, StagePlan
+from .pricing import Move, lone_move, move_work
+from .stack import buffer_bytes
+from .stack_shape import Member, StackShape
+
+SAMPLE_PIXELS = 64
+MULTIPLIERS_TO_A_PIXEL = 8
+"""A large array unrolls pixels too, and so needs a larger sample."""
+COMMAND_CYCLES = 30
+"""What a run of the array takes beyond its steps: its pipeline, its first fetch and its last drain."""
+ROW_SCALES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096)
+STRIP_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32)
+_ANY_SIZE = 1 << 50
+
+Room = dict[str, int]
+"""Bytes, by the name of a memory."""
+
+
+class Rough(NamedTuple):
+    cycles: float
+    energy: float
+    top_cycles: float
+    """For which the top memory is busy."""
+    room: Room
+    """What it takes on chip, beyond whole tensors and fetched operands."""
+
+
+def sample_box(step: LayerStep, hardware: Hardware) -> list[tuple[Cut, range]]:
+    """Some whole rows from the inside of a layer."""
+    pixels = max(SAMPLE_PIXELS, hardware.accelerator.units // MULTIPLIERS_TO_A_PIXEL)
+    box: list[tuple[Cut, range]] = []
+    for cut in reversed(layer_cuts(step)):
+        length = next_power_of_two(pixels)
+        if not box or cut.has_blind_outputs or (pixels > 1 and cut.size < 2 * length):
+            length = cut.size
+        start = (cut.size - length) // 2
+        box.append((cut, range(start, start + length)))
+        pixels = ceil_div(pixels, length)
+    return box
+
+
+def sampling_mapper(layer: Layer, hardware: Hardware, options: Options) -> Mapper:
+    """A mapper for a layer whose operands are on chip. Targets that differ only in what it cannot see share one."""
+    accelerator, homes = hardware.described, {operand.home for operand in (*layer.operands, *layer.extras)}
+    if None not in homes:
+        *on_chip, top = accelerator.memories
+        memories = [replace(x, size=_ANY_SIZE, area=None) if x.name in homes else x for x in on_chip]
+        memories.append(Memory(top.name, _ANY_SIZE, 0, 0, top.roles, top.served_axes, ()))
+        accelerator = replace(accelerator, name="", memories=tuple(memories), clock_mhz=None, unit_area=None)
+    return _mapper_for(accelerator, options)
+
+
+@lru_cache(maxsize=32)
+def _mapper_for(accelerator: Accelerator, options: Options) -> Mapper:
+    return Mapper(accelerator, options)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The mapping of some rows of a layer, from which the cost of any box of it is extrapolated."""
+
+    mapped: MappedLayer
+    unrolled: dict[str, int]
+    """By the hardware's name of each loop that can be cut."""
+    steps: dict[str, int]
+    """Along each of those, in the whole layer."""
+    fixed_cycles: float
+    step_cycles: float
+    """For one step along all those loops."""
+    step_energy: float
+
+    @staticmethod
+    def of(mapped: MappedLayer, box: list[tuple[Cut, range]], own_names: Mapping[str, str]) -> "Sample":
+        cost = mapped.cost
+        unrolled = {cut.loop: extent(unrolls(mapped.spatial), own_names[cut.loop]) for cut, _ in box}
+        sampled = prod(ceil_div(len(indices), unrolled[cut.loop]) for cut, indices in box)
+        whole = {cut.loop: ceil_div(cut.size, unrolled[cut.loop]) for cut, _ in box}
+        working = cost.cycles - cost.issue - cost.onload - cost.offload - cost.drain
+        fixed = min(COMMAND_CYCLES, working / 2)
+        step_cycles = (working - fixed) / sampled
+        fixed += max(cost.onload + cost.offload - cost.host_cycles, 0)
+        return Sample(mapped, unrolled, whole, fixed, step_cycles, cost.energy / sampled)
+
+    @cached_property
+    def cycles(self) -> float:
+        """Of the whole layer."""
+        return self.fixed_cycles + self.step_cycles * prod(self.steps.values())
+
+    @cached_property
+    def energy(self) -> float:
+        return self.step_energy * prod(self.steps.values())
+
+    def excess(self, cut: Cut, length: int, parts: float) -> float:
+        """How many times the work grows if a loop runs as so many parts of this length."""
+        return max(parts * ceil_div(length, self.unrolled[cut.loop]) / self.steps[cut.loop], 1)
+
+
+class Transfers:
+    """What it costs to move whole operands between their homes and the chip. Each is priced once."""
+
+    def __init__(self, hardware: Hardware):
+        self._hardware = hardware
+        self._known: dict[object, Move] = {}
+
+    def of_operand(self, step: StageStep, operand: str) -> Move:
+        """Between the top memory and a dense buffer."""
+        key = step, operand
+        if key not in self._known:
+            hardware, outside, itemsize = self._hardware, step.views[operand].distinct(), element_bytes(step, operand)
+            own, other = ("O", "I") if operand == "O" else ("I", "O")
+            move = MoveStep(step.op, {own: outside, other: View.dense(outside.shape, itemsize)}, itemsize)
+            homes = {own: hardware.top, other: hardware.resident(operand) or hardware.spanning(operand)[0]}
+            self._known[key] = move_work(move, homes, hardware).move
+        return self._known[key]
+
+    def of_move(self, step: MoveStep, homes: Mapping[str, Memory]) -> Move:
+        views = tuple((view.shape, view.axes, homes[operand].name) for operand, view in step.views.items())
+        key = views, step.itemsize, step.role
+        if key not in self._known:
+            self._known[key] = move_work(step, homes, self._hardware).move
+        return self._known[key]
+
+
+class StripeOption(NamedTuple):
+    """A size of stripe for a stack, and what follows from it wherever the stack's tensors are."""
+
+    rows: int
+    columns: int
+    room: Room
+    stripes: float
+    cycles: float
+    """Of the layers, the copies and the halos."""
+    energy: float
+    reloads: float
+    """How many times the loads grow, with the halos of strips."""
+
+
+class RoughStack:
+    """The rough costs of a stack, for each size of stripe."""
+
+    def __init__(self, shape: StackShape, samples: Mapping[LayerStep, Sample], transfers: Transfers):
+        self.shape, self._samples, self._transfers = shape, samples, transfers
+        self._hardware = shape.hardware
+        self._memory = next(iter(shape.tensors)).memory
+
+    @cached_property
+    def whole_rows(self) -> list[StripeOption]:
+        return list(self._options(0))
+
+    @cached_property
+    def strips(self) -> list[StripeOption]:
+        columns, cut = self.shape.columns, self.shape.members[self.shape.main].columns
+        if columns is None or cut is None:
+            return []
+        rate = columns.members[self.shape.main].rate
+        scales = sorted({ceil_div(cut.size, count * rate) for count in STRIP_COUNTS if count * rate <= cut.size})
+        return [option for scale in scales for option in self._options(scale)]
+
+    def _options(self, column_scale: int) -> Iterator[StripeOption]:
+        """Ever taller stripes, until one is the whole strip, or is too large for its memory."""
+        shape = self.shape
+        main, rate = shape.members[shape.main], shape.rows.members[shape.main].rate
+        for scale in ROW_SCALES:
+            room = Counter[str]()
+            for tensor, size in zip(shape.tensors, buffer_bytes(shape, scale, column_scale), strict=True):
+                room[tensor.memory.name] += tensor.buffers * size
+            if 8 * room[self._memory.name] > self._memory.size:
+                return
+            yield self._option(scale, column_scale, room)
+            if scale * rate >= main.rows.size:
+                return
+
+    def _option(self, row_scale: int, column_scale: int, room: Room) -> StripeOption:
+        shape, issue = self.shape, self._hardware.accelerator.commands
+        columns = shape.columns if column_scale else None
+        main, main_rows = shape.members[shape.main], row_scale * shape.rows.members[shape.main].rate
+        main_columns = column_scale * columns.members[shape.main].rate if columns else 0
+        strips = ceil_div(main.columns.size, main_columns) if main.columns and main_columns else 1
+        stripes = shape.frames * strips * ceil_div(main.rows.size, main_rows)
+        cycles = energy = 0.0
+        reloads = 1.0
+        for place, member in enumerate(shape.members):
+            width, overlap = 0, 1.0
+            if columns and member.columns:
+                width = min(columns.members[place].extent(column_scale), member.columns.size)
+                overlap = max(strips * width / member.columns.size, 1)
+            if isinstance(member.step, LayerStep):
+                sample, height = self._samples[member.step], row_scale * shape.rows.members[place].rate
+                growth = sample.excess(member.rows, min(height, member.rows.size), max(member.rows.size / height, 1))
+                growth *= sample.excess(member.columns, width, strips) if width and member.columns else 1
+                cycles += (sample.cycles - sample.fixed_cycles) * growth + stripes * sample.fixed_cycles
+                energy += sample.energy * growth
+            elif member.kind == "copy":
+                copy = self._transfers.of_move(member.step, {"O": self._memory, "I": self._memory})
+                cycles, energy = cycles + overlap * copy.cycles, energy + overlap * copy.energy
+            elif member.kind == "load":
+                reloads = max(reloads, overlap)
+        sizes = zip(buffer_bytes(shape, row_scale, column_scale), shape.rows.tensors, shape.rows.kept, strict=True)
+        halo_bytes = sum(size * len(kept) / pace.extent(row_scale) for size, pace, kept in sizes)
+        halo_beats = stripes * 8 * halo_bytes / min(port.bandwidth_max for port in self._memory.ports)
+        cycles, energy = (
+            cycles + halo_beats,
+            energy + halo_beats * (self._memory.read_energy + self._memory.write_energy),
+        )
+        commands = len(shape.members) + sum(map(bool, shape.rows.kept))
+        cycles = max(cycles, stripes * commands * max(issue.dma, issue.conv))
+        return StripeOption(main_rows, main_columns, room, stripes, cycles, energy, reloads)
+
+    def _outside(self, member: Member) -> tuple[StageBuffer, str]:
+        operand = "I" if member.kind == "load" else "O"
+        return buffer_of(member.views[operand]), operand
+
+    def costs(self, options: list[StripeOption], on_chip: Collection[StageBuffer]) -> list[Rough]:
+        """Given the tensors that are whole on chip."""
+        loading = storing = local = energy = 0.0
+        for member in self.shape.members:
+            if member.kind in ("load", "store") and isinstance(member.step, MoveStep):
+                buffer, operand = self._outside(member)
+                homes = {"O": self._memory, "I": self._memory}
+                if buffer not in on_chip:
+                    homes[operand] = self._hardware.top
+                move = self._transfers.of_move(member.step, homes)
+                energy += move.energy
+                if buffer in on_chip:
+                    local += move.cycles
+                elif member.kind == "load":
+                    loading += move.cycles
+                else:
+                    storing += move.cycles
+        costs: list[Rough] = []
+        for option in options:
+            working, moving = option.cycles + local, loading * option.reloads + storing
+            cycles = max(working, moving) + min(working, moving) / option.stripes
+            costs.append(Rough(cycles, option.energy + energy * option.reloads, moving, option.room))
+        return costs
+
+
+def least_unfused_cycles(plan: StagePlan, homes: Homes) -> float:
+    """What no plan without fusion beats, if at most these tensors are on chip."""
+    hardware, cycles = plan.hardware, 0.0
+    for step in plan.steps:
+        own = {operand: homes.get(buffer_of(view), hardware.top) for operand, view in step.views.items()}
+        if isinstance(step, MoveStep):
+            cycles += lone_move(move_work(step, own, hardware), hardware).cycles
+            continue
+        layer, bits = step.form.hardware_layer, 0
+        for operand in (x for x in (*layer.operands, *layer.extras) if own[x.name] is hardware.top):
+            # A window may pass over elements, so only those under its first tap or its first output count.
+            seen = [len(x.touched(range(layer.sizes[x.output]), range(layer.sizes[x.tap]), 1)) for x in operand.windows]
+            for place, window in enumerate(operand.windows):
+                if window.dilation > 1 or window.stride > layer.sizes[window.tap]:
+                    seen[place] = 1
+            bits += prod(layer.sizes[loop] for loop in operand.loops) * prod(seen) * operand.bits
+        cycles += max(
+            bits / sum(port.bandwidth_max for port in hardware.top.ports), _least_array_cycles(step, hardware)
+        )
+    return cycles
+
+
+def _least_array_cycles(step: LayerStep, hardware: Hardware) -> float:
+    """An array of columns fetches each element of a window anew for each output, and shares it only among filters."""
+    if step.form.program is not None:
+        return 0
+    accelerator, macs = hardware.accelerator, step.form.layer.macs
+    port = hardware.spanning("I")[0].port("I1", "tl")
+    if port is None or array_of(accelerator) is None or step.op.mapping is not None:
+        return macs / accelerator.units
+    return max(macs / accelerator.units, 8 * macs / step.form.sizes["K"] / port.bandwidth_max)
