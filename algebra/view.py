@@ -55,6 +55,8 @@ class View:
     """The digits of an axis may allow more than its length."""
     buffer: Hashable = None
     offset: int = 0
+    line: int = 0
+    """If the buffer's rows lie in planes of channels, the bytes of one row of a plane."""
 
     @staticmethod
     def dense(shape: Sequence[int], itemsize: int, buffer: Hashable = None, offset: int = 0) -> View:

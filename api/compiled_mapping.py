@@ -77,7 +77,7 @@ def _partitioned(graph: Int8Graph, target: Target, whatever_it_costs: bool) -> M
     run_passes(module, configured(_UP_TO_MAPPING, options))
     for op in module.walk():
         if isinstance(op, LayerOp):
-            op.mapping = op.stack = op.resident = op.prefetch = None
+            op.mapping = op.stack = op.resident = op.prefetch = op.planes = None
     return module
 
 

@@ -50,7 +50,7 @@ class ModelMapping:
     is_compiled: bool = False
     """Whether these are the layers of the compiler's MLA stages. If not, each starts and ends in the top memory."""
     moves: dict[str, list[Move]] = field(default_factory=lambda: {})
-    """The copies, fills and transfers outside its own mapping that are counted in a layer's cost, by the layer's name."""
+    """By a layer's name, the moves outside its own mapping that are counted in its cost."""
     off_mla: tuple[OffMla, ...] = ()
     """These count in no figure."""
     notes: tuple[str, ...] = ()
@@ -130,9 +130,7 @@ class ModelMapping:
             "temporal_ordering": result.temporal.loops,
             "memory_boundaries": result.temporal.boundaries,
             "on_chip": {x.name: x.home for x in (*layer.operands, *layer.extras) if x.home is not None},
-            "stack": None if result.fusion.stack is None else asdict(result.fusion.stack),
-            "resident": result.fusion.resident,
-            "prefetch": result.fusion.prefetch,
+            **asdict(result.fusion),
             "cycles": {part: getattr(cost, part) for part in CYCLE_PARTS},
             "traffic": list(map(asdict, cost.traffic)),
             "buffers": list(map(asdict, cost.buffers)),

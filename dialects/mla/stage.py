@@ -37,8 +37,8 @@ class LayerOp(IRDLOperation, Executable):
 
     Its `mapping` gives the loops, and `buffers` the room for each operand's tiles. The memories below `finished_in`
     hold the output as sums. With `stack`, it and the next layers run together, a stripe at a time; each of those
-    lists as `resident` the operands that are whole on chip. With `prefetch 1`, the step before fetches its constants, or
-    those of its stack.
+    lists as `resident` the operands that are whole on chip. With `prefetch 1`, the step before fetches its constants,
+    or those of its stack. With `planes`, its image lies in planes of so many channels.
 
     %y = mla.layer mapping [OY by 4 holds(O: dram, ...), ..., K spatial across D1]
                    buffers [O: sram 2 x [1, 4, 7, 1, 8], ...] finished_in sram -> tensor<1x7x7x8xi8> {
@@ -55,6 +55,7 @@ class LayerOp(IRDLOperation, Executable):
     stack = opt_prop_def(StackAttr)
     resident = opt_prop_def(OperandNamesAttr)
     prefetch = opt_prop_def(IntAttr)
+    planes = opt_prop_def(IntAttr)
     result = result_def()
     body = region_def("single_block")
     traits = traits_def(RecursiveMemoryEffect())

@@ -82,6 +82,7 @@ class EntrySection(YamlSection):
     stack: StackSection | None = None
     resident: list[str] | None = None
     prefetch: bool = False
+    planes: _Count = 0
     core_allocation: list[int] | int | None = None
     """ZigZag before 3.7 has this key and the next. They are ignored, since a target has one core."""
     core_allocation_is_fixed: bool = False
@@ -157,7 +158,7 @@ def _request(entry: EntrySection, document: Document, index: int) -> Request:
         temporal = TemporalMapping(loops, entry.memory_boundaries)
     origin = f"{document.path}:{document.line([index])}"
     stack = None if entry.stack is None else Stacking(**entry.stack.model_dump())
-    fusion = Fusion(stack, tuple(entry.resident or ()), entry.prefetch)
+    fusion = Fusion(stack, tuple(entry.resident or ()), entry.prefetch, entry.planes)
     return Request(spatial, hints, pins, temporal, {str(name): role for name, role in links.items()}, origin, fusion)
 
 
@@ -179,13 +180,15 @@ def _format_entry(mapped: MappedLayer) -> str:
     for operand, cuts in mapped.temporal.boundaries.items():
         below_home = [f"{_key(memory)}: {cut}" for memory, cut in cuts.items()][:-1]
         lines.append(f"    {_key(operand)}: {{{', '.join(below_home)}}}")
-    stack, resident, prefetch = mapped.fusion
-    if stack:
-        lines.append(f"  stack: {{{', '.join(f'{name}: {value}' for name, value in stack.stated().items())}}}")
-    if resident:
-        lines.append(f"  resident: [{', '.join(resident)}]")
-    if prefetch:
+    fusion = mapped.fusion
+    if fusion.stack:
+        lines.append(f"  stack: {{{', '.join(f'{name}: {n}' for name, n in fusion.stack.stated().items())}}}")
+    if fusion.resident:
+        lines.append(f"  resident: [{', '.join(fusion.resident)}]")
+    if fusion.prefetch:
         lines.append("  prefetch: true")
+    if fusion.planes:
+        lines.append(f"  planes: {fusion.planes}")
     return "\n".join(lines) + "\n"
 
 

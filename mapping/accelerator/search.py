@@ -1,7 +1,7 @@
 """Mapping a layer: the way into this package."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -55,12 +55,14 @@ class Options:
             raise MappingError("only the loma engine makes even mappings; choose it, or leave the mapping type uneven")
 
 
-class Fusion(NamedTuple):
+@dataclass(frozen=True)
+class Fusion:
     """How a layer runs with its neighbours. docs/fusion.md says what each field means."""
 
     stack: Stacking | None = None
     resident: tuple[str, ...] = ()
     prefetch: bool = False
+    planes: int = 0
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Request:
     """Inputs, by name, that the hardware is to see in another role."""
     origin: str = field(default="", compare=False, repr=False)
     """The file and line that asked for this, for messages."""
-    fusion: Fusion = field(default=Fusion(), compare=False, repr=False)
+    fusion: Fusion = field(default_factory=Fusion, compare=False, repr=False)
     """For the planner of the layer's stage. It has no bearing on the search for one layer."""
 
 
@@ -90,7 +92,7 @@ class MappedLayer:
     cost: Cost
     gap: float
     """How far the objective lies above a lower bound under this spatial mapping: 0.05 is 5%, and 0 is optimal."""
-    fusion: Fusion = Fusion()
+    fusion: Fusion = field(default_factory=Fusion)
 
     def schedule(self) -> Mapping:
         """The mapping in the form that the whole compiler uses."""

@@ -52,11 +52,18 @@ def estimate(model: CostModel, candidates: Array, objective: Objective) -> Array
     feeds, fits = _feeds(model, factors)
     time_weight, energy_weight = _WEIGHTS[objective]
     least_energy = _least_energy(model)
+    # With no memory between the accumulators and the output's home, sums must stay until they are finished. An input
+    # can then stay only while one tile of them passes.
+    sums_stay = isinstance(model, ExecutableModel) and len(model.chains[OUTPUT]) == 2
+    tile_of_sums = reduce(np.maximum, (feed.slots // 2 for feed in feeds if feed.operand == OUTPUT), ones)
 
     def score(stationary: int, is_hopeful: bool) -> Array:
         busy, energy = defaultdict[PortKey, Any](int), least_energy
         for feed in feeds:
-            transfers = steps / _steps_held(feed, reuse, stationary, is_hopeful)
+            held = _steps_held(feed, reuse, OUTPUT if sums_stay and feed.operand == OUTPUT else stationary, is_hopeful)
+            if sums_stay and feed.operand == stationary != OUTPUT:
+                held = np.minimum(held, tile_of_sums)
+            transfers = steps / held
             if feed.reads_back:
                 transfers = transfers - steps / reuse[feed.operand]
             busy[feed.port] += transfers * (feed.cycles if is_hopeful else feed.strided_cycles)
@@ -64,9 +71,7 @@ def estimate(model: CostModel, candidates: Array, objective: Objective) -> Array
         time = reduce(np.maximum, busy.values(), steps)
         return time_weight * np.log(time) + energy_weight * np.log(energy + 1)
 
-    # With no memory between the accumulators and the output's home, sums must stay until they are finished.
-    sums_stay = isinstance(model, ExecutableModel) and len(model.chains[OUTPUT]) == 2
-    choices = [OUTPUT] if sums_stay else range(len(reuse))
+    choices = [OUTPUT] if sums_stay and not (isinstance(model, ExecutableModel) and model.array) else range(len(reuse))
     scores = [reduce(np.minimum, (score(operand, is_hopeful) for operand in choices)) for is_hopeful in (True, False)]
     return np.where(fits, scores, np.inf)
 

@@ -58,12 +58,19 @@ def layer_cuts(step: LayerStep) -> list[Cut]:
     return cuts
 
 
+def _pixel_blocks(view: View) -> list[int]:
+    """The blocks of each axis, other than planes of channels."""
+    return [
+        0 if view.line and jump == view.line else block for block, jump in zip(view.blocks, view.jumps, strict=True)
+    ]
+
+
 def plain_copy(step: MoveStep) -> MoveStep | None:
-    """The same copy along five axes, of which none has blocks, if that can be."""
+    """The same copy along five axes, with no blocks other than planes, if that can be."""
     if not step.is_copy:
         return None
     shape: list[int] = []
-    for length, *blocks in zip(step.views["O"].shape, *(view.blocks for view in step.views.values()), strict=True):
+    for length, *blocks in zip(step.views["O"].shape, *map(_pixel_blocks, step.views.values()), strict=True):
         for block in sorted(set(blocks) - {0}, reverse=True):
             if length % block:
                 return None
@@ -72,14 +79,17 @@ def plain_copy(step: MoveStep) -> MoveStep | None:
         shape.append(length)
     shape = [length for length in shape if length > 1]
     views = {operand: view.reshape([1] * (RANK - len(shape)) + shape) for operand, view in step.views.items()}
-    plain = {operand: view for operand, view in views.items() if view is not None and not any(view.blocks)}
+    plain = {operand: view for operand, view in views.items() if view and not any(_pixel_blocks(view))}
     return replace(step, views=plain) if len(shape) <= RANK and len(plain) == len(views) else None
 
 
 def copy_cuts(step: MoveStep) -> list[Cut]:
     """The axes along which a plain copy's source varies, the outermost there first."""
     source = step.views["I"]
-    axes = sorted((axis for axis in range(RANK) if source.varies(axis)), key=lambda axis: -source.strides[axis])
+    axes = [
+        axis for axis in range(RANK) if source.varies(axis) and not any(x.blocks[axis] for x in step.views.values())
+    ]
+    axes.sort(key=lambda axis: -source.strides[axis])
     return [Cut(source.shape[axis], {"O": axis, "I": axis}) for axis in axes]
 
 

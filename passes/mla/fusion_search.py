@@ -1,6 +1,6 @@
 """Choosing a stage's stacks, their stripes, the tensors that stay on chip and the weights that are fetched ahead.
 
-The steps keep their order, so this is a shortest path through the places between them. A path's state at such a place is
+The steps keep their order, so this is a shortest path through the places between them. A path's state there is
 the tensors that it has on chip, and the room and the idle time that its last group has for the next one's weights.
 """
 
@@ -16,7 +16,8 @@ from ...targets.accelerator import Memory
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep, buffer_of
 from .plan import Homes, StagePlan, constants_of
 from .pricing import Move
-from .rough_costs import Room, Rough, RoughStack, Sample, StripeOption, Transfers
+from .rough_costs import Room, Rough, RoughStack, StripeOption, Transfers
+from .sampling import Sample
 from .stack import Stack, StackQueues
 from .stack_shape import StackShape, UnfusableError
 
@@ -110,7 +111,8 @@ class FusionSearch:
             for operand, view in step.views.items():
                 is_layer = isinstance(step, LayerStep)
                 memory = self._hardware.resident(operand if is_layer else "O")
-                homes.setdefault(buffer_of(view), set()).add(None if is_layer and any(view.blocks) else memory)
+                needs_dma = is_layer and any(view.blocks) and not view.line
+                homes.setdefault(buffer_of(view), set()).add(None if needs_dma else memory)
                 if is_layer and operand in ("I", "W", "O"):
                     stated.add(buffer_of(view))
         single = {x: next(iter(homes[x])) for x in self._plan.tensors if x in stated and len(homes[x]) == 1}
@@ -149,7 +151,7 @@ class FusionSearch:
         return _left(capacity, weights.room) is not None
 
     def _pruned(self, paths: list[_Path]) -> list[_Path]:
-        """For each of the best sets of tensors on chip: the best path, and that which is best if its idle time is used."""
+        """For each of the best sets of tensors on chip: the best path, and the best if idle time is used."""
         by_tensors: dict[frozenset[StageBuffer], list[_Path]] = {}
         for path in sorted(paths, key=lambda path: path.figure):
             by_tensors.setdefault(path.on_chip, []).append(path)

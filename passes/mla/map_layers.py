@@ -29,6 +29,7 @@ def record_fusion(op: LayerOp, fusion: Fusion) -> None:
     op.stack = StackAttr(fusion.stack) if fusion.stack else None
     op.resident = OperandNamesAttr(fusion.resident) if fusion.resident else None
     op.prefetch = IntAttr(1) if fusion.prefetch else None
+    op.planes = IntAttr(fusion.planes) if fusion.planes else None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from ...targets.accelerator import Memory
 from .cuts import element_bytes, layer_cuts
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep, buffer_of, stage_steps
 from .hardware import Hardware
+from .planes import planes_for, views_in
 from .stack import Stack
 from .stack_shape import StackShape, StageUses, UnfusableError
 
@@ -77,9 +78,11 @@ class StagePlan:
         self.stage, self.hardware = stage, hardware
         self.steps = stage_steps(stage)
         self.layers = [step for step in self.steps if isinstance(step, LayerStep)]
-        self.uses = StageUses(self.steps)
+        self._dense = {step: step.views for step in self.steps}
         self.tensors = self._find_tensors()
         """For each buffer that is not the host's, its size and its first and last step."""
+        self._dense_sizes = {buffer: buffer.size for buffer in self.tensors}
+        self.lay_out({step.number: step.op.planes.data for step in self.layers if step.op.planes})
         self.mappings: dict[int, schedule.Mapping] = {}
         """By step number, those that are chosen and not in the IR."""
         stacks = self.stacks_of({step: step.op.stack.data for step in self.layers if step.op.stack})
@@ -94,6 +97,39 @@ class StagePlan:
                     first = lives[buffer].first if buffer in lives else step.number
                     lives[buffer] = Life(buffer.size, first, step.number)
         return lives
+
+    def lay_out(self, planes: Mapping[int, int]) -> None:
+        """Put the images of some layers, by step number, in planes of so many channels, and all else as it was."""
+        self.planes = dict(planes)
+        for step, views in self._dense.items():
+            step.views = views
+        for buffer, size in self._dense_sizes.items():
+            buffer.size = size
+        for step in self.layers:
+            if step.number in planes:
+                self._put_in_planes(step, planes[step.number])
+        self.tensors, self.uses = self._find_tensors(), StageUses(self.steps)
+
+    def _put_in_planes(self, reader: LayerStep, plane: int) -> None:
+        buffer = buffer_of(reader.views["I"])
+        refusal = MappingError(f"the image of {name_of(reader.op)} cannot lie in planes of {plane} channels")
+        if (
+            buffer not in self.tensors
+            or plane < 1
+            or not (planes := planes_for(reader, reader.views["I"], plane, buffer.size))
+        ):
+            raise refusal
+        life = self.tensors[buffer]
+        for step in self.steps[life.first : life.last + 1]:
+            if (views := views_in(planes, step, step.views, buffer)) is None:
+                raise refusal
+            step.views = views
+        buffer.size = planes.rows * planes.row_bytes
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether it has anything that a plan of one layer at a time lacks."""
+        return bool(self.stacks or self.prefetched or self.planes)
 
     def stacks_of(self, stated: Mapping[LayerStep, Stacking]) -> list[Stack]:
         """The stacks that start at some layers. Raises `MappingError` if one cannot be."""
@@ -209,15 +245,16 @@ class StagePlan:
 
     def fusion_of(self, step: LayerStep) -> Fusion:
         """What the IR and a mapping file must say of a layer, for the plan to be made again."""
+        planes = self.planes.get(step.number, 0)
         if (stack := self.stack_of(step)) is None:
-            return Fusion(prefetch=step.number in self.prefetched)
+            return Fusion(prefetch=step.number in self.prefetched, planes=planes)
         resident = tuple(name for name, x in step.views.items() if self.home(buffer_of(x)) is not self.hardware.top)
         shape, layers = stack.shape, stack.shape.layers
         if step is not layers[0]:
-            return Fusion(resident=resident)
+            return Fusion(resident=resident, planes=planes)
         copies = step.number - shape.first, shape.last - layers[-1].number
         is_prefetched = any(layer.number in self.prefetched for layer in layers)
-        return Fusion(Stacking(len(layers), stack.rows, stack.columns, *copies), resident, is_prefetched)
+        return Fusion(Stacking(len(layers), stack.rows, stack.columns, *copies), resident, is_prefetched, planes)
 
     def placed(self, step: LayerStep) -> LayerStep:
         """A layer on its own, with the copies on chip in place of the constants that are fetched ahead."""
@@ -261,7 +298,7 @@ class StagePlan:
     def check_fit(self) -> None:
         """Raise `MappingError` unless each memory holds its residents, and the top one the host's buffers too."""
         top, accelerator = self.hardware.top, self.hardware.accelerator
-        if (self.stacks or self.prefetched) and (overfull := self.overfull_memory()):
+        if self.is_fused and (overfull := self.overfull_memory()):
             memory, number = overfull
             raise MappingError(
                 f"at {name_of(self.steps[number].op)}, the stacks, prefetched weights and tensors on chip need "
@@ -297,7 +334,7 @@ class StagePlan:
             has_tiles = any(memory in self.hardware.spanning(name, home)[:-1] for name, home in homes.items())
             room = self.room(memory, step.number)
             other_bits = 8 * (memory.size // 8 - len(room)) - own_bits
-            if own_bits and not has_tiles and (self.stacks or self.prefetched):  # `check_fit` sees to the residents.
+            if own_bits and not has_tiles and self.is_fused:  # `check_fit` sees to the residents.
                 reserved.append((memory.name, ANY_ROOM))
             elif other_bits > 0 and (has_tiles or own_bits):
                 reserved.append((memory.name, round_up(other_bits, ceil_div(memory.size, ROOM_STEPS))))
@@ -309,7 +346,8 @@ def on_chip(layer: Layer, step: LayerStep, hardware: Hardware) -> Layer:
     homes = {operand: hardware.resident(operand) or hardware.top for operand in step.views}
     views = dict(step.views)
     for operand, view in views.items():
-        if homes[operand] is not hardware.top and (buffer_of(view).value is not None or any(view.blocks)):
+        is_staged = buffer_of(view).value is not None or (any(view.blocks) and not view.line)
+        if is_staged and homes[operand] is not hardware.top:
             views[operand] = View.dense(view.distinct().shape, element_bytes(step, operand)).broadcast(view.shape)
     reserved = {(memory.name, ANY_ROOM) for memory in homes.values() if memory is not hardware.top}
     return _at_homes(layer, replace(step, views=views), homes, hardware.top, reserved)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...algebra import schedule
 from ...algebra.layer import Layer
+from ...algebra.nest import extent, unrolls
 from ...algebra.rounding import ceil_div
 from ...algebra.view import Digits
 from ...dialects.common.locations import node_names
@@ -26,6 +27,7 @@ from ...targets.dataflow import COPY_CYCLES, FILL_CYCLES, STEP_CYCLES
 from .dataflow import LayerStep, MoveStep, buffer_of
 from .hardware import Hardware, port_of
 from .plan import StagePlan, name_of
+from .planes import required_unrolls
 
 _ROW_AXES = 2
 """The last axes of a tile, which make up a row."""
@@ -116,6 +118,16 @@ def _cost(layer: Layer, accelerator: Accelerator, mapping: schedule.Mapping, is_
     return evaluate(layer, accelerator, *(resized(spatial, temporal, layer) if is_piece else (spatial, temporal)))
 
 
+def _check_planes(plan: StagePlan, step: LayerStep, mapping: schedule.Mapping) -> None:
+    """Check that the array steps from plane to plane of the operands that it finds in their homes."""
+    homes, hardware = plan.homes_of(step), plan.hardware
+    direct = {name: x for name, x in step.views.items() if x.line and homes[name] is hardware.spanning(name)[0]}
+    for loop, plane in required_unrolls(direct):
+        spatial, _ = from_schedule(mapping, step.form.hardware_layer)
+        if extent(unrolls(spatial), loop) != plane:
+            raise MappingError(f"an operand lies in planes of {plane} channels, so it must unroll {loop} by that")
+
+
 def layer_cost(plan: StagePlan, step: LayerStep) -> Cost:
     """The cost of a layer, or of a piece of one, under the mapping that the plan or the IR has for it."""
     mapping = step.op.mapping.data if step.op.mapping else plan.mappings.get(step.number)
@@ -123,6 +135,7 @@ def layer_cost(plan: StagePlan, step: LayerStep) -> Cost:
         raise MappingError(f"{name_of(step.op)} has no mapping: run map-layers first")
     accelerator = plan.hardware.described
     try:
+        _check_planes(plan, step, mapping)
         return _cost(plan.in_place(step.form.hardware_layer, step), accelerator, mapping, step.is_piece)
     except MappingError as error:
         raise MappingError(f"the mapping of {name_of(step.op)} cannot run on {accelerator.name}: {error}") from None

@@ -5,34 +5,25 @@ They rest on one real search for each layer, of a sample of its rows with all op
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from ...algebra.layer import Layer
-from ...algebra.nest import extent, unrolls
-from ...algebra.rounding import ceil_div, next_power_of_two
+from ...algebra.rounding import ceil_div
 from ...algebra.view import View
-from ...mapping.accelerator.search import MappedLayer, Mapper, Options
-from ...targets.accelerator import Accelerator, Memory
+from ...targets.accelerator import Memory
 from ...targets.dataflow import array_of
-from .cuts import Cut, element_bytes, layer_cuts
+from .cuts import element_bytes
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep, buffer_of
 from .hardware import Hardware
 from .plan import Homes, StagePlan
 from .pricing import Move, lone_move, move_work
+from .sampling import Sample
 from .stack import buffer_bytes
 from .stack_shape import Member, StackShape
 
-SAMPLE_PIXELS = 64
-MULTIPLIERS_TO_A_PIXEL = 8
-"""A large array unrolls pixels too, and so needs a larger sample."""
-COMMAND_CYCLES = 30
-"""What a run of the array takes beyond its steps: its pipeline, its first fetch and its last drain."""
 ROW_SCALES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096)
 STRIP_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32)
-_ANY_SIZE = 1 << 50
 
 Room = dict[str, int]
 """Bytes, by the name of a memory."""
@@ -45,76 +36,6 @@ class Rough(NamedTuple):
     """For which the top memory is busy."""
     room: Room
     """What it takes on chip, beyond whole tensors and fetched operands."""
-
-
-def sample_box(step: LayerStep, hardware: Hardware) -> list[tuple[Cut, range]]:
-    """Some whole rows from the inside of a layer."""
-    pixels = max(SAMPLE_PIXELS, hardware.accelerator.units // MULTIPLIERS_TO_A_PIXEL)
-    box: list[tuple[Cut, range]] = []
-    for cut in reversed(layer_cuts(step)):
-        length = next_power_of_two(pixels)
-        if not box or cut.has_blind_outputs or (pixels > 1 and cut.size < 2 * length):
-            length = cut.size
-        start = (cut.size - length) // 2
-        box.append((cut, range(start, start + length)))
-        pixels = ceil_div(pixels, length)
-    return box
-
-
-def sampling_mapper(layer: Layer, hardware: Hardware, options: Options) -> Mapper:
-    """A mapper for a layer whose operands are on chip. Targets that differ only in what it cannot see share one."""
-    accelerator, homes = hardware.described, {operand.home for operand in (*layer.operands, *layer.extras)}
-    if None not in homes:
-        *on_chip, top = accelerator.memories
-        memories = [replace(x, size=_ANY_SIZE, area=None) if x.name in homes else x for x in on_chip]
-        memories.append(Memory(top.name, _ANY_SIZE, 0, 0, top.roles, top.served_axes, ()))
-        accelerator = replace(accelerator, name="", memories=tuple(memories), clock_mhz=None, unit_area=None)
-    return _mapper_for(accelerator, options)
-
-
-@lru_cache(maxsize=32)
-def _mapper_for(accelerator: Accelerator, options: Options) -> Mapper:
-    return Mapper(accelerator, options)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The mapping of some rows of a layer, from which the cost of any box of it is extrapolated."""
-
-    mapped: MappedLayer
-    unrolled: dict[str, int]
-    """By the hardware's name of each loop that can be cut."""
-    steps: dict[str, int]
-    """Along each of those, in the whole layer."""
-    fixed_cycles: float
-    step_cycles: float
-    """For one step along all those loops."""
-    step_energy: float
-
-    @staticmethod
-    def of(mapped: MappedLayer, box: list[tuple[Cut, range]], own_names: Mapping[str, str]) -> "Sample":
-        cost = mapped.cost
-        unrolled = {cut.loop: extent(unrolls(mapped.spatial), own_names[cut.loop]) for cut, _ in box}
-        sampled = prod(ceil_div(len(indices), unrolled[cut.loop]) for cut, indices in box)
-        whole = {cut.loop: ceil_div(cut.size, unrolled[cut.loop]) for cut, _ in box}
-        working = cost.cycles - cost.issue - cost.onload - cost.offload - cost.drain
-        fixed = min(COMMAND_CYCLES, working / 2)
-        step_cycles = (working - fixed) / sampled
-        fixed += max(cost.onload + cost.offload - cost.host_cycles, 0)
-        return Sample(mapped, unrolled, whole, fixed, step_cycles, cost.energy / sampled)
-
-    @cached_property
-    def cycles(self) -> float:
-        """Of the whole layer."""
-        return self.fixed_cycles + self.step_cycles * prod(self.steps.values())
-
-    @cached_property
-    def energy(self) -> float:
-        return self.step_energy * prod(self.steps.values())
-
-    def excess(self, cut: Cut, length: int, parts: float) -> float:
-        """How many times the work grows if a loop runs as so many parts of this length."""
-        return max(parts * ceil_div(length, self.unrolled[cut.loop]) / self.steps[cut.loop], 1)
 
 
 class Transfers:

@@ -1,8 +1,8 @@
 """A stack with a size of stripe: its buffers, and the tasks of each stripe with the queues and events that order them.
 
 The stack goes through each image strip by strip, and through each strip from the top down. Stripes that differ only in
-where they lie make up a phase, which is one loop of the program. All addresses on chip are fixed within a phase, as each
-stripe first moves the rows that it keeps to the start of their buffer.
+where they lie make up a phase, which is one loop of the program. All addresses on chip are fixed within a phase, as
+each stripe first moves the rows that it keeps to the start of their buffer.
 """
 
 from collections import defaultdict
@@ -122,7 +122,7 @@ def _pitches(shape: StackShape, column_scale: int) -> list[int]:
     if not column_scale or shape.columns is None:
         return [tensor.row_bytes for tensor in shape.tensors]
     paces = zip(shape.tensors, shape.columns.tensors, strict=True)
-    return [pace.extent(column_scale) * tensor.column_bytes for tensor, pace in paces]
+    return [x.row_bytes // x.line_bytes * pace.extent(column_scale) * x.column_bytes for x, pace in paces]
 
 
 def _scale(length: int, pace: Pace, what: str) -> int:
@@ -267,22 +267,22 @@ class Stack:
     def _in_buffer(
         self, member: Member, operand: str, view: View, strip: tuple[int, range | None], stripe: tuple[int, range]
     ) -> View:
-        """Where a box of an operand lies in its tensor's buffer. `view` has the box's lengths, and the tensor's pitch."""
+        """Where a box of an operand lies in its buffer. `view` has the box's lengths, and the tensor's pitch."""
         tensor, whole = view.buffer, member.views[operand]
         assert isinstance(tensor, RollingTensor)
-        number, row_bytes = self._numbers[tensor], tensor.row_bytes
+        number, old_line, lines_in_row = self._numbers[tensor], tensor.line_bytes, tensor.row_bytes // tensor.line_bytes
 
         def start_along(cut: Cut, indices: range) -> int:
             return cut.touched(operand, indices).start * whole.strides[cut.axes[operand]]
 
-        row, within_row = divmod(view.offset + start_along(member.rows, stripe[1]), row_bytes)
+        line, within_line = divmod(view.offset + start_along(member.rows, stripe[1]), old_line)
         if strip[1] is not None and member.columns and self.shape.columns:
             left = self.shape.columns.tensors[number].at(strip[0], self._column_scale).start
-            within_row += start_along(member.columns, strip[1]) - left * tensor.column_bytes
-        pitch = self._pitches[number]
+            within_line += start_along(member.columns, strip[1]) - left * tensor.column_bytes
+        new_line = self._pitches[number] // lines_in_row
         axes = tuple(
-            ((length, stride if stride % row_bytes else stride // row_bytes * pitch),)
-            for length, stride in zip(view.shape, view.strides, strict=True)
+            tuple((size, stride if stride % old_line else stride // old_line * new_line) for size, stride in digits)
+            for digits in view.axes
         )
-        offset = (row - self._top_row(tensor, stripe[0])) * pitch + within_row
-        return View(view.shape, axes, self.buffers[tensor], offset)
+        offset = (line - self._top_row(tensor, stripe[0]) * lines_in_row) * new_line + within_line
+        return View(view.shape, axes, self.buffers[tensor], offset, new_line if view.line else 0)

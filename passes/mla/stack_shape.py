@@ -1,8 +1,8 @@
 """What a run of steps becomes if it is fused: its members, and the tensors that pass between them on chip.
 
-A tensor that the steps both write and read keeps its layout, so that reshapes, slices and concatenations stay free. Each
-other operand that changes from stripe to stripe gets a dense buffer, and a member that loads or stores it. Nothing here
-depends on the size of a stripe.
+A tensor that the steps both write and read keeps its layout, so that reshapes, slices and concatenations stay free.
+Each other operand that changes from stripe to stripe gets a dense buffer, and a member that loads or stores it. Nothing
+here depends on the size of a stripe.
 """
 
 from collections import defaultdict
@@ -20,6 +20,7 @@ from ...targets.accelerator import Memory
 from .cuts import Cut, copy_cuts, element_bytes, layer_cuts, plain_copy
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep, buffer_of
 from .hardware import Hardware
+from .planes import Planes
 
 MemberKind = Literal["layer", "copy", "load", "store"]
 _CHANNEL_AXES = 2
@@ -37,6 +38,8 @@ class RollingTensor:
     buffers: int
     """2 if it is only loaded or only stored, so that DMA can work on one stripe while a layer works on another."""
     row_bytes: int = 0
+    line_bytes: int = 0
+    """Of a row of one plane. Without planes, that is the row."""
     column_bytes: int = 0
     rows: int = 0
 
@@ -145,7 +148,7 @@ class StackShape:
             for use, stride in zip(uses, strides, strict=True):
                 cut, cell = use.member.columns, _cell(use, tensor)
                 assert cut is not None
-                if cell.stop + (use.view.shape[cut.axes[use.operand]] - 1) * stride > tensor.row_bytes:
+                if cell.stop + (use.view.shape[cut.axes[use.operand]] - 1) * stride > tensor.line_bytes:
                     return None
                 if (touch := self._touch(use, number, cut, cell, tensor.column_bytes)) is None:
                     return None
@@ -206,7 +209,7 @@ class StackShape:
             store = _transfer("store", writer, "O", writer.views["O"], writer.views["O"], writer.step.number)
             self.members.insert(self.members.index(writer) + 1, store)
             uses.append(Use(store, "I"))
-        if any(any(use.view.blocks) or min(use.view.strides) < 0 for use in uses):
+        if any((any(use.view.blocks) and not use.view.line) or min(use.view.strides) < 0 for use in uses):
             raise UnfusableError("a tensor between its steps lies in blocks, or backwards")
         start = min(use.view.offset for use in uses)
         for use in uses:
@@ -259,6 +262,9 @@ class StackShape:
         order = sorted(range(RANK), key=lambda axis: axis != row_axis)
         dense = View.dense([frame.shape[axis] for axis in order], element_bytes(member.step, operand), tensor)
         inside = dense.transpose([order.index(axis) for axis in range(RANK)])
+        if member.kind == "layer" and outside.line and (plane := max(outside.blocks)):
+            planes = Planes.of(inside.shape, element_bytes(member.step, operand), plane)
+            inside = planes.view(inside) or inside
         self.tensors[tensor], place = [], self.members.index(member)
         if operand != "O":
             load = _transfer("load", member, operand, outside, inside.broadcast(outside.shape), member.step.number)
@@ -277,6 +283,7 @@ class StackShape:
             tensor.row_bytes = min(strides)
             if not tensor.row_bytes or any(stride % tensor.row_bytes for stride in strides):
                 raise UnfusableError("a step needs all of a tensor that an earlier one gives")
+            tensor.line_bytes = uses[0].view.line or tensor.row_bytes
             tensor.rows = ceil_div(max(_frame_reach(use).stop for use in uses), tensor.row_bytes)
             for use in uses:
                 member, operand = use
@@ -288,7 +295,7 @@ class StackShape:
         return touches
 
     def _touch(self, use: Use, tensor: int, cut: Cut, reach: range, pitch: int) -> Touch | None:
-        """How a cut passes through a tensor's rows or columns, given the bytes at the first index of the view's axis."""
+        """How a cut passes through a tensor's rows or columns, given the view's bytes at its first index."""
         apart, low, high = _stride(use, cut) // pitch, reach.start // pitch, (reach.stop - 1) // pitch
         if high - low >= apart:
             return None
@@ -309,13 +316,14 @@ def _frame_reach(use: Use) -> range:
 
 
 def _cell(use: Use, tensor: RollingTensor) -> range:
-    """The bytes of a tensor's row that a view has at its first column."""
+    """The bytes of a tensor's line that a view has at its first column."""
     member, operand = use
     assert member.columns is not None
     view = member.one_frame(operand)
-    across_rows = [axis for axis, stride in enumerate(view.strides) if stride % tensor.row_bytes == 0]
-    cell = view.cut(dict.fromkeys((*across_rows, member.columns.axes[operand]), 1))
-    return replace(cell, offset=view.offset % tensor.row_bytes).reach(element_bytes(member.step, operand))
+    view = view.cut({axis: block for axis, block in enumerate(view.blocks) if 0 < block < view.shape[axis]})
+    across_lines = [axis for axis, stride in enumerate(view.strides) if stride % tensor.line_bytes == 0]
+    cell = view.cut(dict.fromkeys((*across_lines, member.columns.axes[operand]), 1))
+    return replace(cell, offset=view.offset % tensor.line_bytes).reach(element_bytes(member.step, operand))
 
 
 def _joined_channels(use: Use) -> View:
@@ -325,7 +333,7 @@ def _joined_channels(use: Use) -> View:
         return view
     pixels, channels = view.shape[:-_CHANNEL_AXES], view.shape[-_CHANNEL_AXES:]
     joined = view.reshape([*pixels, 1, prod(channels)])
-    return view if joined is None or joined.blocks[-1] else joined
+    return view if joined is None or (joined.blocks[-1] and not view.line) else joined
 
 
 def _transfer(kind: MemberKind, served: Member, operand: str, outside: View, inside: View, number: int) -> Member:

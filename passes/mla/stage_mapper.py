@@ -21,7 +21,6 @@ from ...mapping.accelerator.fusion.resizing import resized
 from ...mapping.accelerator.objective import rank
 from ...mapping.accelerator.search import Fusion, MappedLayer, Mapper, Options, Request
 from ...mapping.accelerator.stored import stored
-from .cuts import cut_views, layer_piece
 from .dataflow import LayerStep
 from .feasibility import least_mapping
 from .fusion_search import Arrangement, FusionSearch
@@ -29,15 +28,17 @@ from .group_pricing import price_groups
 from .hardware import Hardware
 from .homes import first_homes, requested_homes, settle_homes
 from .naming import LayerNames, in_own_loops
-from .plan import Homes, StagePlan, on_chip
+from .plan import Homes, StagePlan
 from .pricing import layer_cost
-from .rough_costs import Sample, least_unfused_cycles, sample_box, sampling_mapper
+from .rough_costs import least_unfused_cycles
+from .sampling import KnownLayer, Sampler
 
 if TYPE_CHECKING:
     from ...mapping.accelerator.files import MappingFile
 
 
 class _Priced(NamedTuple):
+    planes: dict[int, int]
     arrangement: Arrangement
     figures: tuple[float, float]
 
@@ -55,7 +56,7 @@ class StageMapper:
         steps.sort(key=lambda step: step.form.weights is None)  # A node's name goes to its product, if it has one.
         self._named = {step: self.names.name(step.op, step.form.layer) for step in steps}
         self._requests = {step: Request() if file is None else self._request(file, step) for step in steps}
-        self._samples: dict[LayerStep, Sample] = {}
+        self._sampler = Sampler(self.hardware, self._mapper.options, self._known)
         self._progress: Callable[[str], None] | None = None
 
     @property
@@ -89,9 +90,11 @@ class StageMapper:
         fused = self._arrange_fused(plan, fixed) if self._mapper.options.fuse_layers else None
         if fused and self._mapper.options.objective == "latency" and fused.figures[0] <= least:
             return
+        plan.lay_out({})
         plan.arrange((), (), fixed)
         settle_homes(plan, fixed, lambda step: self._has_mapping(plan, step))
         if fused and fused.figures < (self._figures(plan) or (inf, inf)):
+            plan.lay_out(fused.planes)
             plan.arrange(*fused.arrangement)
         self._map_all(plan)
         plan.check_fit()
@@ -99,12 +102,18 @@ class StageMapper:
     def _stated_fusion(self, step: LayerStep) -> Fusion:
         """The IR's, or for a layer that has no mapping there the file's."""
         op = step.op
-        in_ir = Fusion(op.stack and op.stack.data, op.resident.data if op.resident else (), bool(op.prefetch))
+        in_ir = Fusion(
+            stack=op.stack.data if op.stack else None,
+            resident=op.resident.data if op.resident else (),
+            prefetch=bool(op.prefetch and op.prefetch.data),
+            planes=op.planes.data if op.planes else 0,
+        )
         return in_ir if op.mapping is not None or in_ir != Fusion() else self._requests[step].fusion
 
     def _arrange_as_stated(self, plan: StagePlan) -> None:
         """Tensors for which nothing is stated stay in the top memory."""
         stated = {step: self._stated_fusion(step) for step in plan.layers}
+        plan.lay_out({step.number: fusion.planes for step, fusion in stated.items() if fusion.planes})
         stacks = plan.stacks_of({step: fusion.stack for step, fusion in stated.items() if fusion.stack})
         fused = [step for stack in stacks for step in stack.shape.layers]
         alone = {step: self._requests[step] for step in plan.layers if step not in fused}
@@ -116,19 +125,20 @@ class StageMapper:
 
     def _arrange_fused(self, plan: StagePlan, fixed: Homes) -> _Priced | None:
         """Arrange a plan as the search finds best, and price it. Returns None if that fuses and prefetches nothing."""
-        settled = {step for step in plan.layers if self._is_settled(step)}
-        if len(plan.steps) < 2 or len(settled) == len(plan.layers):
+        free = [step for step in plan.layers if not self._is_settled(step)]
+        if len(plan.steps) < 2 or not free:
             return None
         try:
-            samples = {step: self._sample(step) for step in plan.layers if step not in settled}
+            plan.lay_out(self._sampler.choose_planes(plan, free))
+            samples = {step: self._sampler.sample(step) for step in free}
         except MappingError:
             return None
         for arrangement in FusionSearch(plan, samples, fixed, self._mapper.options.objective).arrangements():
-            if not arrangement.stacks and not arrangement.prefetched:
-                return None
             plan.arrange(*arrangement)
+            if not plan.is_fused:
+                return None
             if not plan.overfull_memory() and (figures := self._figures(plan)):
-                return _Priced(arrangement, figures)
+                return _Priced(plan.planes, arrangement, figures)
         return None
 
     def _is_settled(self, step: LayerStep) -> bool:
@@ -163,19 +173,10 @@ class StageMapper:
             return None
         return rank(self._mapper.options.objective, sum(x.energy for x in steps), sum(x.cycles for x in steps))
 
-    def _sample(self, step: LayerStep) -> Sample:
-        """Map some rows of a layer with its operands on chip. That mapping then serves for any stripe of it."""
-        if step not in self._samples:
-            self._tell(step)
-            box = sample_box(step, self.hardware)
-            own_names = {hardware: own for own, hardware in self._hardware_names(step).items()}
-            part = self.layer(step).cut({own_names[cut.loop]: indices for cut, indices in box})
-            layer = on_chip(part, layer_piece(step, box, cut_views(step.views, box)), self.hardware)
-            request = self._requests[step]
-            request = Request(request.spatial, request.hints)
-            mapped = sampling_mapper(layer, self.hardware, self._mapper.options).map(layer, request)
-            self._samples[step] = Sample.of(mapped, box, own_names)
-        return self._samples[step]
+    def _known(self, step: LayerStep) -> KnownLayer:
+        self._tell(step)
+        own_names = {hardware: own for own, hardware in self._hardware_names(step).items()}
+        return KnownLayer(self.layer(step), own_names, self._requests[step])
 
     def _tell(self, step: LayerStep) -> None:
         if self._progress is not None:
@@ -185,8 +186,8 @@ class StageMapper:
         """A layer's best mapping under the plan's homes. Raises `MappingError` if it has none."""
         self._tell(step)
         layer, request = plan.in_place(self.layer(step), step), self._requests[step]
-        if (plan.stacks or plan.prefetched) and not self._is_settled(step):
-            sample = self._sample(step).mapped
+        if plan.is_fused and not self._is_settled(step):
+            sample = self._sampler.sample(step).mapped
             spatial, temporal = resized(sample.spatial, sample.temporal, layer)
             if plan.stack_of(step):
                 return self._mapper.map(layer, replace(request, spatial=spatial, temporal=temporal))

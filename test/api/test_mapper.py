@@ -61,7 +61,7 @@ def assert_one_program(model, target):
     program, steps = compiled(model, target)
     assert result.latency_cycles == sum(step.cycles for step in steps)
     assert result.energy_pj == pytest.approx(sum(step.energy_pj for step in steps))
-    assert len(result.layers) == sum(step.kind == "layer" for step in steps)
+    assert len(result.layers) == sum(part.kind == "layer" for step in steps for part in step.parts or [step])
     assert compiled(model, target, mapping="saved.yaml")[0].ir == program.ir
     return result
 

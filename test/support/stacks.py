@@ -1,6 +1,7 @@
 """Random networks of the kinds of step that a stack can hold, and random ways to fuse them."""
 
 import random
+from contextlib import suppress
 
 import numpy as np
 
@@ -15,8 +16,23 @@ from afe.passes.mla.plan import StagePlan
 from afe.passes.mla.stack import Stack
 from afe.passes.mla.stack_shape import StackShape
 from afe.passes.rewriting import stages
+from afe.runtime.interpreter import interpret
+from afe.targets.accelerator import Accelerator
 
+from .accelerators import memory
 from .mla import StageBuilder, target_with
+
+EVERYTHING = ("I1", "I2", "O")
+
+
+def small_npu(sram_bytes=1 << 19):
+    """8 columns of 4 multipliers, an SRAM, and DRAM at a byte a cycle."""
+    memories = (
+        memory("acc", 16 * 32, ["O"], ["D2"], width=32, energy=0.1),
+        memory("sram", 8 * sram_bytes, EVERYTHING, width=128, energy=4),
+        memory("dram", 1 << 30, EVERYTHING, width=8, energy=200, shared_port=True),
+    )
+    return Accelerator("small", (("D1", 8), ("D2", 4)), 0.05, memories)
 
 
 def doubled(build, x):
@@ -97,9 +113,15 @@ def random_network(seed, accelerator, blocks=4):
 
 
 def fuse_at_random(rng, module, accelerator):
-    """State stacks, stripes, tensors on chip and prefetches, and leave the mappings to the search. Returns the stacks."""
+    """State stacks, stripes, tensors on chip and prefetches, but no mappings. Returns the stacks."""
     run_passes(module, [FormLayersPass()])
     plan = StagePlan(stages(module)[0], Hardware(accelerator))
+    plane, planes = rng.choice([2, 3]), {}
+    for step in (step for step in plan.layers if rng.random() < 0.5):
+        with suppress(MappingError):
+            plan.lay_out(planes | {step.number: plane})
+            planes = plan.planes
+    plan.lay_out(planes)
     stacks, first = [], 0
     while first < len(plan.steps):
         lasts = [min(first + rng.randint(1, 9), len(plan.steps) - 1) for _ in range(4)]
@@ -108,7 +130,7 @@ def fuse_at_random(rng, module, accelerator):
         first = stack.shape.last + 1 if stack else first + 1
     plan.arrange(stacks, (), {})
     touched_by_lone_steps = {x.buffer for step in plan.steps if not plan.stack_of(step) for x in step.views.values()}
-    blocked = {x.buffer for step in plan.layers for x in step.views.values() if any(x.blocks)}
+    blocked = {x.buffer for step in plan.layers for x in step.views.values() if any(x.blocks) and not x.line}
     stated = {x.buffer for step in plan.layers for x in step.views.values()}
     crossing = [x for x in plan.tensors if x in plan.lives and x in stated - touched_by_lone_steps - blocked]
     later = [step.number for step in plan.layers if step not in plan.groups[0].steps]
@@ -117,6 +139,14 @@ def fuse_at_random(rng, module, accelerator):
     for step in plan.layers:
         record_fusion(step.op, plan.fusion_of(step))
     return stacks
+
+
+def randomly_fused(seed, accelerator):
+    """A random network that is fused at random, its builder, and the interpreter's results from before that."""
+    build, module = random_network(seed, accelerator)
+    expected = interpret(module, build.inputs)
+    assert fuse_at_random(random.Random(seed), module, accelerator), "no stack was drawn"
+    return build, module, expected
 
 
 def _random_stack(rng, plan, first, last):

@@ -80,7 +80,7 @@ def test_a_broadcast_axis_does_not_index_its_operand():
 
 
 def test_the_table_and_a_loop_nest(afe):
-    lines = afe("map m.onnx --mapping fixed.yaml --nest h*").out.splitlines()
+    lines = afe("map m.onnx --mapping fixed.yaml --no-fusion --nest h*").out.splitlines()
     assert [line.split()[0] for line in lines[:4]] == ["layer", "stem", "head", "total"]
     assert "K16 | C16 | - | -" in lines[2]
     assert lines[2].endswith("dram.rw_port_1")

@@ -106,6 +106,14 @@ static inline int64_t size_of(afe_mla_type type) {
 
 static inline uint32_t bits_of(double number) { return (union { float number; uint32_t bits; }){(float)number}.bits; }
 
+/* Whether steps of `lanes` from `first` each take one block of an axis, whose elements are the tile's innermost. */
+static inline int steps_by_planes(const afe_mla_tile *tile, int axis, int64_t lanes, int64_t first) {
+  int64_t block = tile->blocks[axis];
+  int is_innermost = axis == AFE_MLA_RANK - 1 || (axis == AFE_MLA_RANK - 2 && tile->box[axis + 1].count == 1);
+  return block && block == lanes && is_innermost && tile->strides[axis] == size_of(tile->type) &&
+         first % block == 0 && tile->jumps[axis] % block == 0;
+}
+
 static inline int has_blocks(const afe_mla_tile *tile) {
   EACH(axis, AFE_MLA_RANK) if (tile && tile->blocks[axis] && tile->box[axis].count > tile->blocks[axis]) return 1;
   return 0;
@@ -138,6 +146,10 @@ int64_t afe_driver_address(const afe_mla_tile *tile, const int64_t indices[AFE_M
  * from that with the least stride. */
 void afe_driver_lay_out(Stream *stream, afe_mla_type type, const int order[LOOPS], const int64_t *unrolls,
                         const int64_t *first);
+
+/* Have a stream that is laid out follow a tile's planes along an axis, if it has any and a loop steps through them. */
+void afe_driver_step_by_planes(Stream *stream, const afe_mla_tile *tile, int axis, int loop, const int64_t *unrolls,
+                               const int64_t *first);
 
 /* A tile along the output's axes. Its element at `corner` has the indices `first`. */
 Stream afe_driver_stream(afe_mla *mla, const afe_mla_tile *tile, afe_mla_direction way, const int64_t *unrolls,

@@ -42,11 +42,22 @@ void afe_driver_lay_out(Stream *stream, afe_mla_type type, const int order[LOOPS
   }
 }
 
+void afe_driver_step_by_planes(Stream *stream, const afe_mla_tile *tile, int axis, int loop, const int64_t *unrolls,
+                               const int64_t *first) {
+  if (!steps_by_planes(tile, axis, unrolls[loop], first[loop])) return;
+  /* A step's lanes are one run, so the stride only tells where a step starts, which is at the start of a plane. */
+  int64_t stride = tile->jumps[axis] / tile->blocks[axis];
+  stream->base += first[loop] * (stream->strides[loop] - stride);
+  stream->strides[loop] = stride;
+}
+
 Stream afe_driver_stream(afe_mla *mla, const afe_mla_tile *tile, afe_mla_direction way, const int64_t *unrolls,
                          const int64_t *first, const int64_t *corner) {
   Stream stream = {.port = afe_driver_port(mla, tile, way), .base = afe_driver_address(tile, corner)};
   EACH(axis, AFE_MLA_RANK) stream.strides[axis] = tile->strides[axis];
   afe_driver_lay_out(&stream, tile->type, output_order, unrolls, first);
+  for (int axis = AFE_MLA_G; axis <= AFE_MLA_K; axis++)
+    afe_driver_step_by_planes(&stream, tile, axis, axis, unrolls, first);
   return stream;
 }
 

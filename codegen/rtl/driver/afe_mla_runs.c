@@ -109,6 +109,8 @@ static void address_image(afe_mla *mla, Mac *mac, const afe_mla_layer *layer, co
   stream->port = afe_driver_port(mla, tile, AFE_MLA_TO_LOWER);
   stream->base = afe_driver_address(tile, corner);
   afe_driver_lay_out(stream, tile->type, image_order, mac->drain.unrolls, first);
+  afe_driver_step_by_planes(stream, tile, 3, AFE_MLA_G, mac->drain.unrolls, first);
+  afe_driver_step_by_planes(stream, tile, 4, AFE_MLA_C, mac->drain.unrolls, first);
 }
 
 static void address_weights(afe_mla *mla, Mac *mac, const afe_mla_tile *tile) {
@@ -123,6 +125,16 @@ static void address_weights(afe_mla *mla, Mac *mac, const afe_mla_tile *tile) {
   afe_driver_lay_out(stream, tile->type, weight_order, mac->drain.unrolls, mac->nest.first);
 }
 
+/* Whether a tile has blocks other than planes that the array steps through. `last_loop` walks its last axis. */
+static int is_beyond_reach(const Mac *mac, const afe_mla_tile *tile, int last_loop) {
+  EACH(axis, AFE_MLA_RANK) {
+    if (!tile || !tile->blocks[axis] || tile->box[axis].count <= tile->blocks[axis]) continue;
+    int loop = axis == AFE_MLA_RANK - 1 ? last_loop : (int)axis;
+    if (!steps_by_planes(tile, (int)axis, mac->drain.unrolls[loop], mac->nest.first[loop])) return 1;
+  }
+  return 0;
+}
+
 /* Why the array cannot run a command, or NULL. */
 static const char *obstacle(const Mac *mac, const afe_mla_tile *output, const afe_mla_tile *image,
                             const afe_mla_tile *weights, const afe_mla_post *post) {
@@ -132,9 +144,10 @@ static const char *obstacle(const Mac *mac, const afe_mla_tile *output, const af
     return "the mapping unrolls a sum across the columns, or outputs down the rows. Compile the model again";
   if (mac->drain.combine != AFE_MLA_ADD && size_of(image->type) > IMAGE_LATCH_BYTES)
     return "a maximum or minimum is of numbers wider than the multipliers. Widen input_precision";
-  int is_blocked = has_blocks(output) || has_blocks(image) || has_blocks(weights);
+  int is_blocked = is_beyond_reach(mac, output, AFE_MLA_K) || is_beyond_reach(mac, image, AFE_MLA_C);
+  is_blocked |= has_blocks(weights);
   for (const afe_mla_post *link = post; link; link = link->before)
-    EACH(source, link->count) is_blocked |= has_blocks(link->sources[source].tile);
+    EACH(source, link->count) is_blocked |= is_beyond_reach(mac, link->sources[source].tile, AFE_MLA_K);
   if (is_blocked) return "the array would have to read or write a tensor in blocks. Compile the model again";
   return NULL;
 }

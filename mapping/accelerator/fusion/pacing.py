@@ -1,8 +1,8 @@
 """How the members of a stack advance together along one axis, a step at a time.
 
 Members are numbered in the order in which they run. Each reads and writes tensors through windows, and in every step
-must have done what the later ones need. Along rows the halos are kept, so a member only runs ahead of its readers. Along
-columns they are computed again, so its steps overlap.
+must have done what the later ones need. Along rows the halos are kept, so a member only runs ahead of its readers.
+Along columns they are computed again, so its steps overlap.
 """
 
 from collections import defaultdict

@@ -1,0 +1,148 @@
+"""Tensors whose rows lie in planes of a few channels: [y][plane][x][channel], in place of [y][x][channel].
+
+An array of columns fetches consecutive bytes in one beat. In a plane the taps of a depthwise window are neighbours, and
+so are the pixels of a layer that has too few filters to fill the columns. The array can only step from plane to plane,
+so each layer that touches such a tensor must unroll its channels by exactly one plane.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+from ...algebra.nest import SpatialMapping
+from ...algebra.rounding import ceil_div
+from ...algebra.vector import even_part
+from ...algebra.view import Digits, View
+from ...dialects.mla.form import RANK, axes_of
+from ...errors import MappingError
+from ...targets.accelerator import Accelerator
+from ...targets.dataflow import array_of
+from .cuts import element_bytes
+from .dataflow import LayerStep, StageStep
+from .hardware import Hardware
+
+_CHANNEL_AXES = (3, 4)
+
+
+class Planes(NamedTuple):
+    """The layout of a tensor that would otherwise be dense."""
+
+    rows: int
+    """Of all its images."""
+    width: int
+    channels: int
+    itemsize: int
+    plane: int
+    """The channels of one."""
+
+    @staticmethod
+    def of(shape: tuple[int, ...], itemsize: int, plane: int) -> "Planes":
+        """For a layer's operand, along its five axes."""
+        batch, height, width, *channels = shape
+        return Planes(batch * height, width, prod(channels), itemsize, plane)
+
+    @property
+    def line_bytes(self) -> int:
+        """Of one row of one plane."""
+        return self.width * self.plane * self.itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        return ceil_div(self.channels, self.plane) * self.line_bytes
+
+    def view(self, dense: View) -> View | None:
+        """The same elements in this layout, if each axis walks only rows, only columns or only channels."""
+        cell, plane_cell = self.channels * self.itemsize, self.plane * self.itemsize
+        row, within_row = divmod(dense.offset, self.width * cell)
+        column, channel = divmod(within_row // self.itemsize, self.channels)
+        last_column, axes = column, list[Digits]()
+        for length, digits in zip(dense.shape, dense.axes, strict=True):
+            if digits == ((length, self.itemsize),):
+                if channel + length > self.channels or (channel % self.plane and length > 1):
+                    return None
+                if length > self.plane:
+                    digits = (ceil_div(length, self.plane), self.line_bytes), (self.plane, self.itemsize)
+                axes.append(digits)
+                continue
+            moved: list[tuple[int, int]] = []
+            for size, stride in digits:
+                rows, rest = divmod(stride, self.width * cell)
+                if stride < 0 or stride % cell or (rows and rest):
+                    return None
+                last_column += (size - 1) * rest // cell
+                moved.append((size, rows * self.row_bytes + rest // cell * plane_cell))
+            axes.append(tuple(moved))
+        if last_column >= self.width:
+            return None
+        plane, within_plane = divmod(channel, self.plane)
+        offset = row * self.row_bytes + plane * self.line_bytes + column * plane_cell + within_plane * self.itemsize
+        return replace(dense, axes=tuple(axes), offset=offset, line=self.line_bytes)
+
+
+def planes_for(reader: LayerStep, image: View, plane: int, size: int) -> Planes | None:
+    """The layout in which a layer would find its image, if that is all of a dense buffer of this size."""
+    itemsize = element_bytes(reader, "I")
+    is_whole = not image.line and image.is_dense(itemsize) and prod(image.shape) * itemsize == size
+    return Planes.of(image.shape, itemsize, plane) if is_whole and plane < prod(image.shape[3:]) else None
+
+
+def views_in(planes: Planes, step: StageStep, views: Mapping[str, View], buffer: object) -> dict[str, View] | None:
+    """A step's views with one buffer in planes. Returns None if the step could not address them."""
+    moved = dict(views)
+    for operand, dense in views.items():
+        if dense.buffer is not buffer:
+            continue
+        if element_bytes(step, operand) != planes.itemsize or (view := planes.view(dense)) is None:
+            return None
+        moved[operand] = view
+        if isinstance(step, LayerStep) and any(view.blocks):
+            has_one_channel_axis = sum(view.shape[axis] > 1 for axis in _CHANNEL_AXES) == 1
+            if step.form.program or operand == "W" or any(view.blocks[:3]) or not has_one_channel_axis:
+                return None
+    return moved
+
+
+def required_unrolls(views: Mapping[str, View]) -> list[tuple[str, int]]:
+    """For each of a layer's operands that is in blocks, a loop and what the array must unroll it by."""
+    return [
+        (axes_of(operand)[axis], view.blocks[axis])
+        for operand, view in views.items()
+        for axis in range(RANK)
+        if view.blocks[axis] and view.shape[axis] > view.blocks[axis]
+    ]
+
+
+def useful_planes(step: LayerStep, hardware: Hardware) -> Iterator[tuple[int, float]]:
+    """Sizes of plane for a layer's image, each with about the cycles that its fetches or steps would then take."""
+    array, sizes, form = array_of(hardware.accelerator), step.form.sizes, step.form
+    port = hardware.spanning("I")[0].port("I1", "tl")
+    if array is None or array.row_axis is None or port is None or form.program or len(hardware.spanning("I")) != 2:
+        return
+    beat, window = port.bandwidth_max // 8 // element_bytes(step, "I"), form.windows["OX"]
+    if sizes["K"] == sizes["C"] == 1 and 1 < sizes["FX"] <= array.rows and window.dilation == 1:
+        lines = prod(sizes[loop] for loop in ("B", "OY", "OX", "FY"))
+        widest = {min(beats * beat // sizes["FX"], array.columns) for beats in range(1, sizes["FX"])}
+        for plane in sorted({even_part(sizes["G"], most) for most in widest if most > 1} | widest - {0, 1}):
+            yield plane, lines * ceil_div(sizes["G"], plane) * ceil_div(sizes["FX"] * plane, beat)
+    elif sizes["G"] == 1 and 2 * sizes["K"] <= array.columns and window.stride == 1 and sizes["OX"] > 1:
+        plane = even_part(sizes["C"], array.rows)
+        pixels = min(array.columns // sizes["K"], sizes["OX"])
+        steps = form.layer.macs / sizes["K"] / sizes["C"] * ceil_div(sizes["C"], plane) / pixels
+        yield plane, steps * ceil_div(pixels * plane, max(beat, 1))
+
+
+def spatial_in_planes(step: LayerStep, required: Mapping[str, int], accelerator: Accelerator) -> SpatialMapping:
+    """The axes of the array that follow from some unrolls. Pixels fill the columns that the channels leave."""
+    array, sizes = array_of(accelerator), step.form.sizes
+    if array is None or array.row_axis is None:
+        raise MappingError("only an array of columns with adder trees can step through planes")
+    (column_axis,) = (axis for axis, _ in accelerator.axes if axis != array.row_axis)
+    loop = "G" if "G" in required or sizes["K"] == 1 else "K"
+    channels = required.get(loop) or even_part(sizes[loop], array.columns)
+    spatial = {column_axis: {loop: channels, "OX": even_part(sizes["OX"], max(array.columns // channels, 1))}}
+    if "C" in required:
+        spatial[array.row_axis] = {"C": required["C"]}
+    elif sizes["C"] == 1 and sizes["FX"] <= array.rows:
+        spatial[array.row_axis] = {"FX": sizes["FX"], "FY": even_part(sizes["FY"], array.rows // sizes["FX"])}
+    return {axis: {name: n for name, n in loops.items() if n > 1} for axis, loops in spatial.items()}

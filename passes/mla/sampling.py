@@ -1,0 +1,197 @@
+"""Mapping a sample of each layer's rows, with its operands on chip, and choosing the tensors that lie in planes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from math import prod
+
+from ...algebra.layer import Layer
+from ...algebra.nest import extent, unrolls
+from ...algebra.rounding import ceil_div, next_power_of_two
+from ...algebra.view import View
+from ...errors import MappingError
+from ...mapping.accelerator.search import MappedLayer, Mapper, Options, Request
+from ...targets.accelerator import Accelerator, Memory
+from .cuts import Cut, cut_views, layer_cuts, layer_piece
+from .dataflow import LayerStep, StageBuffer, StageStep, buffer_of
+from .hardware import Hardware
+from .plan import StagePlan, on_chip
+from .planes import planes_for, required_unrolls, spatial_in_planes, useful_planes, views_in
+
+SAMPLE_PIXELS = 64
+MULTIPLIERS_TO_A_PIXEL = 8
+"""A large array unrolls pixels too, and so needs a larger sample."""
+COMMAND_CYCLES = 30
+"""About what a run of the array takes beyond its steps: its pipeline, its first fetch and its last drain."""
+LEAST_GAIN = 0.05
+"""The share of a layer's cycles that planes must save."""
+_ANY_SIZE = 1 << 50
+
+Box = list[tuple[Cut, range]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The mapping of some rows of a layer. It serves for any stripe, whose cost is extrapolated from it."""
+
+    mapped: MappedLayer
+    unrolled: dict[str, int]
+    """By the hardware's name of each loop."""
+    steps: dict[str, int]
+    """Along each loop that can be cut, in the whole layer."""
+    fixed_cycles: float
+    step_cycles: float
+    """For one step along all those loops."""
+    step_energy: float
+
+    @staticmethod
+    def of(mapped: MappedLayer, box: Box, own_names: Mapping[str, str]) -> "Sample":
+        cost = mapped.cost
+        unrolled = {loop: extent(unrolls(mapped.spatial), own) for loop, own in own_names.items()}
+        sampled = prod(ceil_div(len(indices), unrolled[cut.loop]) for cut, indices in box)
+        whole = {cut.loop: ceil_div(cut.size, unrolled[cut.loop]) for cut, _ in box}
+        working = cost.cycles - cost.issue - cost.onload - cost.offload - cost.drain
+        fixed = min(COMMAND_CYCLES, working / 2)
+        step_cycles = (working - fixed) / sampled
+        fixed += max(cost.onload + cost.offload - cost.host_cycles, 0)
+        return Sample(mapped, unrolled, whole, fixed, step_cycles, cost.energy / sampled)
+
+    @cached_property
+    def cycles(self) -> float:
+        """Of the whole layer."""
+        return self.fixed_cycles + self.step_cycles * prod(self.steps.values())
+
+    @cached_property
+    def energy(self) -> float:
+        return self.step_energy * prod(self.steps.values())
+
+    def excess(self, cut: Cut, length: int, parts: float) -> float:
+        """How many times the work grows if a loop runs as so many parts of this length."""
+        return max(parts * ceil_div(length, self.unrolled[cut.loop]) / self.steps[cut.loop], 1)
+
+
+@dataclass(frozen=True)
+class KnownLayer:
+    """A step's layer as users know it."""
+
+    layer: Layer
+    own_names: dict[str, str]
+    """Its name for each of the hardware's loops that it has."""
+    request: Request
+
+
+class Sampler:
+    def __init__(self, hardware: Hardware, options: Options, known: Callable[[LayerStep], KnownLayer]):
+        self._hardware, self._options, self._known = hardware, options, known
+        self._samples: dict[object, Sample] = {}
+        self._dense: dict[LayerStep, Sample] = {}
+
+    def sample(self, step: LayerStep, views: Mapping[str, View] | None = None) -> Sample:
+        """With the step's views, or these. Raises `MappingError` if the layer has no mapping."""
+        views = step.views if views is None else views
+        key = step, *(view.axes for view in views.values())
+        if key not in self._samples:
+            self._samples[key] = self._search(step, views)
+        return self._samples[key]
+
+    def _search(self, step: LayerStep, views: Mapping[str, View]) -> Sample:
+        known, box = self._known(step), self._box(step)
+        part = known.layer.cut({known.own_names[cut.loop]: indices for cut, indices in box})
+        layer = on_chip(part, layer_piece(step, box, cut_views(views, box)), self._hardware)
+        spatial, hints = known.request.spatial, known.request.hints
+        direct = {name: view for name, view in views.items() if view.line and len(self._hardware.spanning(name)) == 2}
+        required = required_unrolls(direct)
+        if len(dict(required)) < len(set(required)):
+            raise MappingError(f"two operands of {known.layer.name} lie in planes of different sizes")
+        if required:
+            forced = spatial_in_planes(step, dict(required), self._hardware.accelerator)
+            spatial = (self._dense[step].mapped.spatial if step in self._dense else spatial) | {
+                axis: {known.own_names[loop]: n for loop, n in loops.items()} for axis, loops in forced.items()
+            }
+        mapped = _mapper_for(self._as_seen_by(layer), self._options).map(layer, Request(spatial, hints))
+        sample = Sample.of(mapped, box, known.own_names)
+        if not required:
+            self._dense[step] = sample
+        return sample
+
+    def _box(self, step: LayerStep) -> Box:
+        """Some whole rows from the inside of a layer."""
+        pixels = max(SAMPLE_PIXELS, self._hardware.accelerator.units // MULTIPLIERS_TO_A_PIXEL)
+        box: Box = []
+        for cut in reversed(layer_cuts(step)):
+            length = next_power_of_two(pixels)
+            if not box or cut.has_blind_outputs or (pixels > 1 and cut.size < 2 * length):
+                length = cut.size
+            start = (cut.size - length) // 2
+            box.append((cut, range(start, start + length)))
+            pixels = ceil_div(pixels, length)
+        return box
+
+    def _as_seen_by(self, layer: Layer) -> Accelerator:
+        """The accelerator less what a layer on chip cannot see, so that an exploration's designs share searches."""
+        accelerator, homes = self._hardware.described, {x.home for x in (*layer.operands, *layer.extras)}
+        if None in homes:
+            return accelerator
+        *below, top = accelerator.memories
+        memories = [replace(x, size=_ANY_SIZE, area=None) if x.name in homes else x for x in below]
+        memories.append(Memory(top.name, _ANY_SIZE, 0, 0, top.roles, top.served_axes, ()))
+        return replace(accelerator, name="", memories=tuple(memories), clock_mhz=None, unit_area=None)
+
+    def choose_planes(self, plan: StagePlan, free: list[LayerStep]) -> dict[int, int]:
+        """By step number, the size of plane for each layer's image that is the quicker for it, with its producers.
+
+        Only the `free` layers may be bound by that.
+        """
+        views = {step: step.views for step in plan.steps}
+        users: dict[StageBuffer, list[StageStep]] = {}
+        for step in plan.steps:
+            for buffer in dict.fromkeys(map(buffer_of, step.views.values())):
+                users.setdefault(buffer, []).append(step)
+        unbound = {step for step in free if self._known(step).request == Request()}
+        chosen: dict[int, int] = {}
+        for reader in free:
+            buffer = buffer_of(reader.views["I"])
+            layers = [step for step in users[buffer] if isinstance(step, LayerStep)]
+            if buffer not in plan.tensors or not unbound.issuperset(layers):
+                continue
+            before = {step: self.sample(step, views[step]) for step in layers}
+            best = self._likeliest_plane(reader, before)
+            planes = planes_for(reader, views[reader]["I"], best, buffer.size) if best else None
+            moved = {x: views_in(planes, x, views[x], buffer) for x in users[buffer]} if planes else {}
+            new_views = {step: own for step, own in moved.items() if own is not None}
+            if len(new_views) < len(users[buffer]):
+                continue
+            try:
+                gain = sum(before[step].cycles - self.sample(step, new_views[step]).cycles for step in layers)
+            except MappingError:
+                continue
+            if gain > LEAST_GAIN * before[reader].cycles:
+                views |= new_views
+                chosen[reader.number] = best
+        return chosen
+
+    def _likeliest_plane(self, reader: LayerStep, before: Mapping[LayerStep, Sample]) -> int:
+        """By the reader's fetches and the steps of the layers that write the tensor. Returns 0 if none would gain."""
+        buffer, figures = reader.views["I"].buffer, dict[int, float]()
+        for plane, cycles in useful_planes(reader, self._hardware):
+            figures[plane] = cycles
+            for writer, sample in before.items():
+                if writer.views["O"].buffer is buffer:
+                    sizes = writer.form.sizes
+                    forced = unrolls(
+                        spatial_in_planes(writer, {_channel_loop(writer): plane}, self._hardware.accelerator)
+                    )
+                    new = prod(ceil_div(sizes[x], extent(forced, x)) for x in ("OX", "G", "K"))
+                    old = prod(ceil_div(sizes[x], sample.unrolled.get(x, 1)) for x in ("OX", "G", "K"))
+                    figures[plane] += sample.cycles * max(new / old - 1, 0)
+        best = min(figures, key=figures.__getitem__, default=0)
+        return best if best and figures[best] < (1 - LEAST_GAIN) * before[reader].cycles else 0
+
+
+def _channel_loop(step: LayerStep) -> str:
+    return "K" if step.form.sizes["K"] > 1 else "G"
+
+
+@lru_cache(maxsize=32)
+def _mapper_for(accelerator: Accelerator, options: Options) -> Mapper:
+    return Mapper(accelerator, options)
