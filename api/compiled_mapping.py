@@ -10,14 +10,14 @@ from xdsl.dialects.builtin import ModuleOp
 from ..dialects.common.module import REFERENCE, find_function, set_target
 from ..dialects.common.reasons import reasons
 from ..dialects.graph import ContractionOp
-from ..dialects.mla import LayerOp, MlaStageOp
+from ..dialects.mla import MlaStageOp
 from ..dialects.text import parse_module
 from ..errors import MappingError
 from ..mapping.accelerator.files import MappingFile
 from ..mapping.accelerator.search import MappedLayer, Options
 from ..passes.mla.dataflow import LayerStep
 from ..passes.mla.group_pricing import PricedStep, price_group
-from ..passes.mla.map_layers import MapLayersPass
+from ..passes.mla.map_layers import MapLayersPass, forget_mappings
 from ..passes.mla.plan import StagePlan, StepGroup, name_of
 from ..passes.mla.pricing import Move
 from ..passes.mla.stage_mapper import StageMapper
@@ -75,9 +75,7 @@ def _partitioned(graph: Int8Graph, target: Target, whatever_it_costs: bool) -> M
     set_target(module, target)
     options = {"batch_size": graph.batch_size, "whatever_it_costs": whatever_it_costs}
     run_passes(module, configured(_UP_TO_MAPPING, options))
-    for op in module.walk():
-        if isinstance(op, LayerOp):
-            op.mapping = op.stack = op.resident = op.prefetch = op.planes = None
+    forget_mappings(module)
     return module
 
 

@@ -27,7 +27,7 @@ def layer_table(result: ModelMapping) -> str:
     if any(len(name) > _LONG_NAME for name, *_ in rows):
         rows = [[*others, name] for name, *others in rows]
     figures = [f"In all: {result.figures}"] if result.figures.by_unit() else []
-    return "\n".join([_table(rows), *figures, *_off_mla_lines(result), _footer([result])])
+    return "\n".join([_table(rows), *figures, *_stack_lines(result), *_off_mla_lines(result), _footer([result])])
 
 
 def comparison_table(results: Sequence[ModelMapping]) -> str:
@@ -92,6 +92,17 @@ def _layer_row(result: MappedLayer | Unmapped) -> list[str]:
     temporal = describe(result.temporal.loops) or "-"
     figures = _figures(cost.cycles, cost.energy, cost.utilisation)
     return [result.layer.name, spatial, temporal, *figures, f"{result.gap:.1%}", cost.bottleneck]
+
+
+def _stack_lines(result: ModelMapping) -> list[str]:
+    """A line for each stack."""
+    lines: list[str] = []
+    for place, mapped in enumerate(result.layers):
+        if isinstance(mapped, MappedLayer) and (stack := mapped.fusion.stack):
+            first, last = (printable(result.layers[place + n].layer.name) for n in (0, stack.layers - 1))
+            stripe = counted(stack.rows, "row") + (f" of {counted(stack.columns, 'column')}" if stack.columns else "")
+            lines.append(f"Fused, {stripe} at a time: {counted(stack.layers, 'layer')} from {first} to {last}")
+    return lines
 
 
 def _off_mla_lines(result: ModelMapping) -> list[str]:

@@ -32,6 +32,14 @@ def record_fusion(op: LayerOp, fusion: Fusion) -> None:
     op.planes = IntAttr(fusion.planes) if fusion.planes else None
 
 
+def forget_mappings(module: ModuleOp) -> None:
+    """Undo the pass, so that it can choose again."""
+    for op in module.walk():
+        if isinstance(op, LayerOp):
+            op.mapping = op.buffers = op.finished_in = None
+            record_fusion(op, Fusion())
+
+
 @dataclass(frozen=True)
 class MapLayersPass(ModulePass):
     """Chooses which MLA layers are fused, which tensors stay on chip, and each layer's mapping and buffers."""

@@ -86,9 +86,12 @@ class StageMapper:
             self._arrange_as_stated(plan)
             return
         fixed = dict(plan.stated_homes()) | requested_homes(plan, {step: self._requests[step] for step in plan.layers})
-        least = least_unfused_cycles(plan, fixed | first_homes(plan, fixed))
-        fused = self._arrange_fused(plan, fixed) if self._mapper.options.fuse_layers else None
-        if fused and self._mapper.options.objective == "latency" and fused.figures[0] <= least:
+        options, least, fused = self._mapper.options, 0.0, None
+        if options.fuse_layers:
+            if options.objective == "latency":
+                least = least_unfused_cycles(plan, fixed | first_homes(plan, fixed))
+            fused = self._arrange_fused(plan, fixed)
+        if fused and fused.figures[0] <= least:
             return
         plan.lay_out({})
         plan.arrange((), (), fixed)
