@@ -63,6 +63,8 @@ class Operand:
     """The memory that holds all of it before the layer runs (or after, for the output). None is the top one."""
     layout: tuple[Digits, ...] = ()
     """How it lies there, in elements, along the axes of `Layer.shape`. Empty if it is dense, with its channels last."""
+    is_packed: bool = False
+    """Whether it lies there in blocks of as many filters, or groups, as the array unrolls. Only weights can."""
 
     @cached_property
     def relevant(self) -> frozenset[str]:

@@ -132,7 +132,7 @@ def _beats(
     layer = model.layer
     lengths = dict(zip(axis_loops(operand), layer.shape(operand), strict=True))
     own = {loop: length if layer.kind(loop) == "pixels" else lanes[loop] for loop, length in lengths.items()}
-    narrow, whole = Placement.dense(layer, operand, own, {}), Placement.home(layer, operand)
+    narrow, whole = Placement.dense(layer, operand, own, {}), Placement.home(layer, operand, lanes)
     if memory is model.chain(operand)[-1]:
         narrow = whole
     elif operand.name == "W":  # Weights lose no reuse in a narrow tile.

@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 from ...algebra import schedule
 from ...algebra.layer import Layer, Operand
 from ...algebra.memory import Life, arena_size, plan
-from ...algebra.nest import Stacking
+from ...algebra.nest import Stacking, extent, unrolls
 from ...algebra.rounding import ceil_div, round_up
 from ...algebra.view import Digits, View
 from ...dialects.common.locations import node_names
@@ -19,11 +19,12 @@ from ...dialects.mla.form import axes_of
 from ...errors import MappingError
 from ...mapping.accelerator.cost.beats import axis_loops
 from ...mapping.accelerator.search import Fusion
+from ...mapping.accelerator.stored import from_schedule
 from ...targets.accelerator import Memory
 from .cuts import element_bytes, layer_cuts
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep, buffer_of, stage_steps
 from .hardware import Hardware
-from .planes import planes_for, views_in
+from .planes import packed, packing_loop, planes_for, views_in
 from .stack import Stack
 from .stack_shape import StackShape, StageUses, UnfusableError
 
@@ -85,6 +86,8 @@ class StagePlan:
         self.lay_out({step.number: step.op.planes.data for step in self.layers if step.op.planes})
         self.mappings: dict[int, schedule.Mapping] = {}
         """By step number, those that are chosen and not in the IR."""
+        self.unrolls: dict[int, dict[str, int]] = {}
+        """By step number, what those are to unroll each loop by. Weights are packed to suit."""
         stacks = self.stacks_of({step: step.op.stack.data for step in self.layers if step.op.stack})
         prefetched = [step.number for step in self.layers if step.op.prefetch and step.op.prefetch.data]
         self.arrange(stacks, prefetched, dict(self.stated_homes(stacks)))
@@ -233,12 +236,20 @@ class StagePlan:
             assert memory is not None
             buffer, source = buffers.setdefault(memory.name, StageBuffer(0)), view.distinct()
             target = View.dense(source.shape, itemsize, buffer, buffer.size)
-            buffer.size += prod(source.shape) * itemsize
+            if operand == "W" and isinstance(step, LayerStep) and (loop := packing_loop(step, self.hardware)):
+                target = packed(target, axes_of("W").index(loop), self._unroll_of(step, loop))
+            buffer.size = target.reach(itemsize).stop
             self._homes[buffer], self.lives[buffer] = memory, Life(buffer.size, first, last)
             self.fetched[step.number, operand] = target.broadcast(view.shape)
             role = "I2" if operand == "W" else None
             fetches.append(MoveStep(step.op, {"O": target, "I": source}, itemsize, number=step.number, role=role))
         return fetches
+
+    def _unroll_of(self, step: LayerStep, loop: str) -> int:
+        if step.op.mapping is None:
+            return self.unrolls.get(step.number, step.form.sizes)[loop]
+        spatial, _ = from_schedule(step.op.mapping.data, step.form.hardware_layer)
+        return extent(unrolls(spatial), loop)
 
     def stack_of(self, step: StageStep) -> Stack | None:
         return self._stack_of.get(step.number)
@@ -338,7 +349,8 @@ class StagePlan:
                 reserved.append((memory.name, ANY_ROOM))
             elif other_bits > 0 and (has_tiles or own_bits):
                 reserved.append((memory.name, round_up(other_bits, ceil_div(memory.size, ROOM_STEPS))))
-        return _at_homes(layer, self.placed(step), homes, self.hardware.top, reserved)
+        is_packed = (step.number, "W") in self.fetched and packing_loop(step, self.hardware) is not None
+        return _at_homes(layer, self.placed(step), homes, self.hardware.top, reserved, is_packed)
 
 
 def on_chip(layer: Layer, step: LayerStep, hardware: Hardware) -> Layer:
@@ -350,16 +362,24 @@ def on_chip(layer: Layer, step: LayerStep, hardware: Hardware) -> Layer:
         if is_staged and homes[operand] is not hardware.top:
             views[operand] = View.dense(view.distinct().shape, element_bytes(step, operand)).broadcast(view.shape)
     reserved = {(memory.name, ANY_ROOM) for memory in homes.values() if memory is not hardware.top}
-    return _at_homes(layer, replace(step, views=views), homes, hardware.top, reserved)
+    is_packed = packing_loop(step, hardware) is not None and buffer_of(step.views["W"]).value is not None
+    return _at_homes(layer, replace(step, views=views), homes, hardware.top, reserved, is_packed)
 
 
 def _at_homes(
-    layer: Layer, step: LayerStep, homes: Mapping[str, Memory], top: Memory, reserved: Collection[tuple[str, int]]
+    layer: Layer,
+    step: LayerStep,
+    homes: Mapping[str, Memory],
+    top: Memory,
+    reserved: Collection[tuple[str, int]],
+    is_packed: bool,
 ) -> Layer:
     placed: dict[str, Operand] = {}
     for operand in (*layer.operands, *layer.extras):
         home = None if homes[operand.name] is top else homes[operand.name].name
         placed[operand.name] = replace(operand, home=home, layout=_layout(step, operand.name))
+    if is_packed:
+        placed["W"] = replace(placed["W"], layout=(), is_packed=True)
     return replace(layer.with_operands(placed), reserved=tuple(sorted(reserved)))
 
 

@@ -18,7 +18,7 @@ from ...dialects.mla.form import RANK, axes_of
 from ...errors import MappingError
 from ...targets.accelerator import Accelerator
 from ...targets.dataflow import array_of
-from .cuts import element_bytes
+from .cuts import element_bytes, layer_cuts
 from .dataflow import LayerStep, StageStep
 from .hardware import Hardware
 
@@ -78,6 +78,28 @@ class Planes(NamedTuple):
         plane, within_plane = divmod(channel, self.plane)
         offset = row * self.row_bytes + plane * self.line_bytes + column * plane_cell + within_plane * self.itemsize
         return replace(dense, axes=tuple(axes), offset=offset, line=self.line_bytes)
+
+
+def packing_loop(step: LayerStep, hardware: Hardware) -> str | None:
+    """The loop along which a layer's weights are cut into blocks as they are fetched whole, if they can be.
+
+    One step's weights are then consecutive, where otherwise each of the array's rows would take a beat.
+    """
+    long = [loop for loop in ("G", "K") if step.form.sizes[loop] > 1]
+    is_direct = len(hardware.spanning("W")) == 2 and array_of(hardware.accelerator) is not None
+    if "W" not in step.views or not is_direct or len(long) != 1 or any(x.loop == "G" for x in layer_cuts(step)):
+        return None
+    return long[0] if step.views["W"].varies(axes_of("W").index(long[0])) else None
+
+
+def packed(dense: View, axis: int, block: int) -> View:
+    """Dense weights in blocks along their innermost long axis, with the blocks outermost."""
+    length, itemsize = dense.shape[axis], dense.strides[axis]
+    if block >= length:
+        return dense
+    one = View.dense(dense.cut({axis: block}).shape, itemsize)
+    digits = ((ceil_div(length, block), prod(one.shape) * itemsize), (block, itemsize))
+    return replace(dense, axes=(*one.axes[:axis], digits, *one.axes[axis + 1 :]))
 
 
 def planes_for(reader: LayerStep, image: View, plane: int, size: int) -> Planes | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 
 from ...algebra.layer import Layer
+from ...algebra.nest import extent, unrolls
 from ...algebra.schedule import Mapping
 from ...dialects.common.module import target_of
 from ...dialects.graph import ContractionOp
@@ -122,9 +122,17 @@ class StageMapper:
         alone = {step: self._requests[step] for step in plan.layers if step not in fused}
         homes = dict(plan.stated_homes(stacks)) | requested_homes(plan, alone)
         homes |= {buffer: home for step in fused for buffer, home in plan.resident_homes(step, stated[step].resident)}
+        plan.unrolls = {step.number: self._unrolls(step) for step in plan.layers if step.op.mapping is None}
         plan.arrange(stacks, [step.number for step, fusion in stated.items() if fusion.prefetch], homes)
         plan.check_fit()
         self._map_all(plan)
+
+    def _unrolls(self, step: LayerStep) -> dict[str, int]:
+        """What a layer in a fused stage is to unroll each of the hardware's loops by."""
+        if not self._is_settled(step):
+            return self._sampler.sample(step).unrolled
+        factors = unrolls(self._requests[step].spatial)
+        return {hardware: extent(factors, own) for own, hardware in self._hardware_names(step).items()}
 
     def _arrange_fused(self, plan: StagePlan, fixed: Homes) -> _Priced | None:
         """Arrange a plan as the search finds best, and price it. Returns None if that fuses and prefetches nothing."""
@@ -136,6 +144,7 @@ class StageMapper:
             samples = {step: self._sampler.sample(step) for step in free}
         except MappingError:
             return None
+        plan.unrolls = {step.number: sample.unrolled for step, sample in samples.items()}
         for arrangement in FusionSearch(plan, samples, fixed, self._mapper.options.objective).arrangements():
             plan.arrange(*arrangement)
             if not plan.is_fused:
@@ -194,8 +203,7 @@ class StageMapper:
             spatial, temporal = resized(sample.spatial, sample.temporal, layer)
             if plan.stack_of(step):
                 return self._mapper.map(layer, replace(request, spatial=spatial, temporal=temporal))
-            with suppress(MappingError):  # Most of a search's time goes into the spatial mapping.
-                return self._mapper.map(layer, replace(request, spatial=spatial))
+            return self._mapper.map(layer, replace(request, spatial=spatial))
         try:
             return self._mapper.map(layer, request)
         except MappingError:

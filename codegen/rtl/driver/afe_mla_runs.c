@@ -123,6 +123,8 @@ static void address_weights(afe_mla *mla, Mac *mac, const afe_mla_tile *tile) {
   stream->port = afe_driver_port(mla, tile, AFE_MLA_TO_LOWER);
   stream->base = afe_driver_address(tile, corner);
   afe_driver_lay_out(stream, tile->type, weight_order, mac->drain.unrolls, mac->nest.first);
+  for (int axis = AFE_MLA_G; axis <= AFE_MLA_K; axis++)
+    afe_driver_step_by_planes(stream, tile, axis, axis, mac->drain.unrolls, mac->nest.first);
 }
 
 /* Whether a tile has blocks other than planes that the array steps through. `last_loop` walks its last axis. */
@@ -145,7 +147,7 @@ static const char *obstacle(const Mac *mac, const afe_mla_tile *output, const af
   if (mac->drain.combine != AFE_MLA_ADD && size_of(image->type) > IMAGE_LATCH_BYTES)
     return "a maximum or minimum is of numbers wider than the multipliers. Widen input_precision";
   int is_blocked = is_beyond_reach(mac, output, AFE_MLA_K) || is_beyond_reach(mac, image, AFE_MLA_C);
-  is_blocked |= has_blocks(weights);
+  is_blocked |= is_beyond_reach(mac, weights, AFE_MLA_K);
   for (const afe_mla_post *link = post; link; link = link->before)
     EACH(source, link->count) is_blocked |= is_beyond_reach(mac, link->sources[source].tile, AFE_MLA_K);
   if (is_blocked) return "the array would have to read or write a tensor in blocks. Compile the model again";

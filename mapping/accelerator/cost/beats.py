@@ -79,11 +79,14 @@ class Placement(NamedTuple):
         return Placement(strides, steps, {})
 
     @staticmethod
-    def home(layer: Layer, operand: Operand) -> "Placement":
-        """The whole operand."""
+    def home(layer: Layer, operand: Operand, lanes: Mapping[str, Count] | None = None) -> "Placement":
+        """The whole operand or, if it is packed for the array's `lanes`, one of its blocks."""
         loops = axis_loops(operand)
         if not operand.layout:
-            return Placement.dense(layer, operand, dict(zip(loops, layer.shape(operand), strict=True)), {})
+            lengths: dict[str, Count] = dict(zip(loops, layer.shape(operand), strict=True))
+            if operand.is_packed and lanes is not None:
+                lengths |= {loop: lanes[loop] for loop in loops if loop in layer.output.relevant}
+            return Placement.dense(layer, operand, lengths, {})
         axes = dict(zip(loops, operand.layout, strict=True))
         strides: dict[str, Count] = {loop: axes[loop][-1][1] for loop in inside_out(layer, operand, loops)}
         blocks = {loop: (digits[1][0], digits[0][1]) for loop, digits in axes.items() if len(digits) > 1}

@@ -33,7 +33,7 @@ class _Edge:
             None if model.rows[self.row].is_top or self.memory is model.chain(operand)[-1] else self.row + 1
         )
         if self._tile_row is None:
-            placement = Placement.home(model.layer, operand)
+            placement = Placement.home(model.layer, operand, model.unrolled)
         else:
             placement = model.geometry.buffer(operand, lattice)
         self._model, self._runs = model, step_runs(model.layer, operand, placement, model.unrolled)
