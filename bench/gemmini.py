@@ -33,10 +33,12 @@ TIMELOOP_NAMES = {"P": "OX", "Q": "OY", "R": "FX", "S": "FY", "C": "C", "K": "K"
 APART = 1.1
 """Two runs of a layer are a pair to be ordered if one takes this many times the other's cycles."""
 
-FIT_ROUNDS = 5
-FIT_RUNS = 200
-"""The most runs that a round of a fit prices, spread evenly over those that it is given. A last has twice that."""
-NUDGE = 0.25
+ISSUE_TIMES = ("matmul_issue_cycles", "conv_issue_cycles")
+BURST_TIMES = ("burst_beats", "read_burst_cycles", "write_burst_cycles")
+ROUGH_ROUNDS, FINE_ROUNDS = 4, 1
+SAMPLED_RUNS = 200
+"""The most runs that a rough round of a fit prices, spread evenly over those that it is given."""
+NUDGE = 0.1
 """The share by which a field is changed to find its slope."""
 TYPICAL_ERROR = 0.1
 """Runs that are much further off than this count for little in a fit."""
@@ -44,7 +46,7 @@ TYPICAL_ERROR = 0.1
 Floats = NDArray[np.float64]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     side: int
     layer: Layer
@@ -59,23 +61,20 @@ class Fields(NamedTuple):
 
     matmul_issue_cycles: float = 100
     conv_issue_cycles: float = 100
-    start_cycles: float = 100
-    latency: float = 20
-    read_burst_cycles: float = 1
-    write_burst_cycles: float = 1
-    bandwidth_max: float = 64
-
-    def rounded(self) -> "Fields":
-        return Fields(*(max(round(value), 1) for value in self))
+    start_cycles: float = 500
+    burst_beats: int = 8
+    """Those of a whole burst, which give the DRAM's `bandwidth_max`."""
+    read_burst_cycles: int = 1
+    write_burst_cycles: int = 1
 
     def set_in(self, target: Accelerator) -> Accelerator:
         *on_chip, dram = target.memories
+        bandwidth = ceil_div(dram.burst_size, self.burst_beats)
         dram = replace(
             dram,
-            latency=self.latency,
             read_burst_cycles=self.read_burst_cycles,
             write_burst_cycles=self.write_burst_cycles,
-            ports=tuple(replace(port, bandwidth_max=self.bandwidth_max) for port in dram.ports),
+            ports=tuple(replace(port, bandwidth_max=bandwidth) for port in dram.ports),
         )
         issue = {"matmul": self.matmul_issue_cycles, "conv": self.conv_issue_cycles, "start": self.start_cycles}
         return replace(target, memories=(*on_chip, dram), commands=replace(target.commands, **issue))
@@ -152,35 +151,56 @@ def predict(runs: Sequence[Run], target: Accelerator) -> Floats:
     return np.array([evaluate(x.layer, with_side(target, x.side), x.spatial, x.temporal).cycles for x in runs])
 
 
-def improved(fields: Fields, names: Sequence[str], runs: Sequence[Run], target: Accelerator) -> Fields:
-    """A Gauss-Newton step of some fields on the logarithms of the cycles, with Cauchy's weights against outliers."""
+def errors_of(fields: Fields, runs: Sequence[Run], target: Accelerator) -> Floats:
+    """The logarithm of each run's predicted cycles over its measured ones."""
+    return np.log([_cycles_with(fields, run, target) / run.cycles for run in runs])
 
-    def errors_of(fields: Fields) -> Floats:
-        return np.log(predict(runs, fields.set_in(target)) / [run.cycles for run in runs])
 
-    errors, values = errors_of(fields), fields._asdict()
+@cache
+def _cycles_with(fields: Fields, run: Run, target: Accelerator) -> float:
+    """Kept, since the fits of different folds try many of the same fields."""
+    return predict([run], fields.set_in(target))[0]
+
+
+def with_host_times_improved(fields: Fields, names: Sequence[str], runs: Sequence[Run], target: Accelerator) -> Fields:
+    """A Gauss-Newton step of some of the host's times, with Cauchy's weights against outliers."""
+    errors, values = errors_of(fields, runs, target), fields._asdict()
     nudged = (fields._replace(**{name: values[name] * (1 + NUDGE)}) for name in names)
-    slopes = np.array([errors_of(x) - errors for x in nudged]).T / NUDGE
+    slopes = np.array([errors_of(x, runs, target) - errors for x in nudged]).T / NUDGE
     change = np.zeros(len(names))
     for _ in range(20):
         weights = 1 / np.hypot(1, (errors + slopes @ change) / TYPICAL_ERROR)
         change = np.linalg.lstsq(slopes * weights[:, None], -errors * weights)[0]
     factors = np.clip(1 + change, 1 / 2, 3).tolist()  # The slopes hold only nearby.
-    return fields._replace(**{name: values[name] * factor for name, factor in zip(names, factors, strict=True)})
+    return fields._replace(**{name: round(values[name] * x) for name, x in zip(names, factors, strict=True)})
+
+
+def with_best_bursts(fields: Fields, runs: Sequence[Run], target: Accelerator) -> Fields:
+    """Change a burst's times by a cycle for as long as that helps. They are too few cycles to have a slope."""
+
+    def loss(fields: Fields) -> float:
+        return np.log1p((errors_of(fields, runs, target) / TYPICAL_ERROR) ** 2).sum()
+
+    while True:
+        values = fields._asdict()
+        steps = [(name, values[name] + step) for name in BURST_TIMES for step in (-1, 1)]
+        neighbours = [fields._replace(**{name: cycles}) for name, cycles in steps if cycles > 0]
+        best = min([fields, *neighbours], key=loss)
+        if best == fields:
+            return fields
+        fields = best
 
 
 def fit(runs: Sequence[Run], target: Accelerator) -> Fields:
-    """Fit the fields as real numbers, since a burst's few cycles could not move in whole steps, and then round them."""
-
-    def sample(most: int) -> Sequence[Run]:
-        return runs[:: ceil_div(len(runs), most)]
-
-    fields = Fields()
-    for _ in range(FIT_ROUNDS):
-        fields = improved(fields, Fields._fields, sample(FIT_RUNS), target)
-    # The other fields make up for the rounding of the bursts.
-    others = [name for name in Fields._fields if "burst" not in name]
-    return improved(fields.rounded(), others, sample(2 * FIT_RUNS), target).rounded()
+    """The issue times roughly, then the bursts, and then all of the host's times."""
+    fields, sample = Fields(), runs[:: ceil_div(len(runs), SAMPLED_RUNS)]
+    for _ in range(ROUGH_ROUNDS):
+        fields = with_host_times_improved(fields, ISSUE_TIMES, sample, target)
+    fields = fields._replace(**{name: round(getattr(fields, name), -1) for name in ISSUE_TIMES})
+    fields = with_best_bursts(fields, runs, target)
+    for _ in range(FINE_ROUNDS):
+        fields = with_host_times_improved(fields, [*ISSUE_TIMES, "start_cycles"], runs, target)
+    return fields
 
 
 def predict_held_out(runs: Sequence[Run], target: Accelerator, folds: int) -> Floats:

@@ -42,8 +42,7 @@ memories:
     operands: [O]
     served_dimensions: [D1, D2]
     ports:
-      - {name: r_port_1, type: read, bandwidth_min: 512, bandwidth_max: 512, allocation: ["O, tl"]}
-      - {name: r_port_2, type: read, bandwidth_min: 512, bandwidth_max: 512, allocation: ["O, th"]}
+      - {name: r_port_1, type: read, bandwidth_min: 512, bandwidth_max: 512, allocation: ["O, tl", "O, th"]}
       - {name: w_port_1, type: write, bandwidth_min: 512, bandwidth_max: 512, allocation: ["O, fl"]}
 
   scratchpad:  # 4 MiB, in rows of a byte for each row of the array
@@ -66,7 +65,7 @@ memories:
     served_dimensions: [D1, D2]
     joins_rows: false
     burst_size: 512
-    latency: 20  # fitted
+    latency: 20  # assumed: the runs hardly depend on it
     read_burst_cycles: 1  # fitted
     write_burst_cycles: 3  # fitted
     ports:
