@@ -80,7 +80,7 @@ class Problem:
         for read in space.reads:
             indices = tuple(index.substitute(variables) for index in read.indices)
             offset, is_reduced = layout(read.operand).offset(indices), read in factors
-            if read in streamed:  # Its panels are one vector wide, and suit any tile.
+            if streams_of(layout(read.operand)):  # Its panels are one vector wide, and suit any tile.
                 offset = ravel(indices, layout(read.operand).padded_shape)
             if is_reduced:
                 offset, groups = _without_groups(offset, space, lanes)

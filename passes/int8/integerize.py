@@ -60,11 +60,16 @@ class IntegerizePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if is_partitioned(op):
             return
-        quantized_blocks = dict.fromkeys(inner.parent for inner in op.walk() if isinstance(inner, DequantizeOp))
+        quantized_blocks = dict.fromkeys(inner.parent for inner in op.walk() if _concerns_activations(inner))
         for block in quantized_blocks:
             if block is not None:
                 with np.errstate(all="ignore"):
                     _Integerizer(block).run()
+
+
+def _concerns_activations(op: Operation) -> bool:
+    """Whether an op rounds a tensor, or dequantizes one that is not constant. Without such, nothing can be integer."""
+    return isinstance(op, QuantizeOp) or (isinstance(op, DequantizeOp) and constant_value(op.input) is None)
 
 
 def _builder(op: Operation) -> GraphBuilder:

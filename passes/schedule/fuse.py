@@ -110,12 +110,12 @@ def _widens(op: Operation) -> bool:
     return isinstance(op, CastOp) and dtype_of(op.inputs[0]).itemsize < dtype_of(op.result).itemsize
 
 
-def _unpacks_weights(op: object, depth: int = MAX_UNPACKING_OPS) -> bool:
+def unpacks_weights(op: object, depth: int = MAX_UNPACKING_OPS) -> bool:
     """Whether an op only widens or views weights in their stored form, which is to be done as they are loaded."""
     if not isinstance(op, ViewOp | ElementwiseOp) or depth == 0:
         return False
     varying = [value for value in op.inputs if splat_value(value) is None]
-    return len(varying) == 1 and (is_streamed(varying[0]) or _unpacks_weights(varying[0].owner, depth - 1))
+    return len(varying) == 1 and (is_streamed(varying[0]) or unpacks_weights(varying[0].owner, depth - 1))
 
 
 def _anchors(ops: list[Computation]) -> dict[Operation, Operation]:
@@ -178,7 +178,7 @@ def _is_read_seldom(op: Computation, reading: Reading) -> bool:
 def _can_join(op: Computation, readings: list[Reading], anchor: Operation | None) -> bool:
     """Whether the kernels that read an op can compute it themselves. `anchor` is the reduction that the op follows."""
     places = Counter(reading.group for reading in readings)
-    if places and _unpacks_weights(op):
+    if places and unpacks_weights(op):
         return True
     if not places or any(len(group.ops) >= MAX_OPS or count > MAX_PLACES for group, count in places.items()):
         return False

@@ -11,6 +11,7 @@ Under a limit on memory, it is also done where it is slower.
 """
 
 from dataclasses import dataclass
+from math import prod
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -18,23 +19,27 @@ from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from ...algebra.sizes import typical
 from ...algebra.space import at_typical_size
 from ...dialects.common.attributes import is_dense
 from ...dialects.common.locations import fused_location
 from ...dialects.common.module import add_notice, target_of
 from ...dialects.common.numbers import IntsAttr
 from ...dialects.common.tensors import bounds_of, dtype_of, is_open
-from ...dialects.graph import ConstantOp, MatmulOp
+from ...dialects.graph import ConstantOp, ElementwiseOp, MatmulOp
 from ...dialects.graph.builder import is_streamed
 from ...dialects.kernel import CompiledStageOp, KernelOp, value_of
 from ...mapping.cpu.fusion import Part, best_tiling, shared_reads
 from ...targets.cpu import ALIASING_BYTES, Cpu
 from .clusters import MAX_PRODUCERS, TILE, Cluster, pads_of, readers_of
 from .fit_memory import clusters_within
+from .fuse import unpacks_weights
 from .traversal import compiled_stages, kernels_in, tensor_blocks
 
 MIN_COPIED = 64
 """The fewest rows, and the least depth, of a matmul that repay a copy of its right-hand matrix."""
+MIN_WIDENED = 256
+"""The fewest rows that repay widening 16-bit weights into memory, rather than in each register tile."""
 ROUNDS = 2
 """How often each kernel is tried. A reader that has become part of a later kernel is cut along other dimensions."""
 
@@ -71,10 +76,13 @@ class _Clustering:
         return cycles + shared_reads(parts, self.cpu)
 
     def _is_best_alone(self, kernel: KernelOp) -> bool:
-        """Whether a kernel streams its weights, which tiles would read again, for a result that stays in cache."""
+        """Whether a kernel streams its weights, which tiles would read again, for a result that stays in cache.
+
+        Or whether it is to widen them in tiles of its own.
+        """
         part = self.parts[kernel]
         streams = part.space.reduction is not None and any(is_streamed(value_of(read)) for read in part.operands)
-        return streams and part.bytes <= self.cpu.l2_bytes
+        return streams and (part.bytes <= self.cpu.l2_bytes or _widening_product(kernel) is not None)
 
     def try_merging(self, kernel: KernelOp) -> None:
         """Nest a kernel in its readers, if the estimate falls."""
@@ -121,6 +129,29 @@ def _nest(clusters: list[Cluster], block: Block, cpu: Cpu) -> None:
             root.attributes[TILE] = IntsAttr.of(cluster.tile.get(name, 0) for name in root.dimensions)
         if not producers and cluster.tile is None and not cpu.isa.is_microcontroller:
             _copy_crowded_columns(root)
+            _widen_weights_apart(root)
+
+
+def _widening_product(kernel: KernelOp) -> MatmulOp | None:
+    """The kernel's matmul, if that widens 16-bit weights for so many rows that it had better do so only once."""
+    for op in kernel.body.block.ops:
+        if isinstance(op, MatmulOp) and isinstance(op.rhs.owner, ElementwiseOp) and unpacks_weights(op.rhs.owner):
+            return op if prod(map(typical, op.result_sizes[:-1])) >= MIN_WIDENED else None
+    return None
+
+
+def _widen_weights_apart(kernel: KernelOp) -> None:
+    """Make the ops that widen a product's weights a producer, which does that a slice at a time."""
+    if (product := _widening_product(kernel)) is None:
+        return
+    body, widening, value = kernel.body.block, list[Operation](), product.rhs
+    while isinstance(op := value.owner, ElementwiseOp):
+        widening.insert(0, op)
+        value = op.inputs[0]
+    producer = type(kernel)(Block([body.detach_op(op) for op in widening]), product.rhs)
+    producer.location = product.location
+    Rewriter.insert_op(producer, InsertPoint.at_start(body))
+    product.operands = [product.lhs, producer.result]
 
 
 def _copy_crowded_columns(kernel: KernelOp) -> None:

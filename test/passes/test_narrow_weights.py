@@ -149,7 +149,7 @@ def test_dequantized_weights(nodes, codes, scales, most_bits):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-@pytest.mark.parametrize("rows", [1, slow(9)])
+@pytest.mark.parametrize("rows", [1, slow(9), slow(260)])
 def test_sixteen_bit_weights(dtype, rows):
     feeds, w = {"x": normal(rows, 70)}, (normal(70, 128) ** 9 / 1e3).astype(dtype)
     compiled = check(model_of("f = Cast<to=1>(w) y = MatMul(x, f)", feeds, w=w), feeds)
