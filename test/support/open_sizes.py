@@ -122,7 +122,7 @@ def check_open_case(case, target, seed):
         try:
             interpreted, results = model.interpret(feeds), run_on_nans(model, feeds)
         except SizeError:
-            may_broadcast = 1 in lengths.values() or _broadcasts_anew(case, proto, feeds)
+            may_broadcast = 1 in lengths.values() or _has_open_axis_of_one(opened, feeds)
             if not may_broadcast and _is_right_when_fixed(case, proto, feeds, outputs):
                 raise
             continue
@@ -160,13 +160,15 @@ def _is_right_when_fixed(case, proto, feeds, outputs):
         return False
 
 
-def _broadcasts_anew(case, proto, feeds):
-    """Whether some axis is 1 at these sizes, but not as drawn. It is refused if it meets a longer one."""
-    probe = type(proto).FromString(proto.SerializeToString())
+def _has_open_axis_of_one(opened, feeds):
+    """Whether some axis is 1 at these sizes, but not at all others. It is refused if it meets a longer one."""
+    probe, names = opened.model(), [value.name for value in opened.case.computed()]
     del probe.graph.output[:]
-    probe.graph.output.extend(ValueInfoProto(name=value.name) for value in case.computed())
-    arrays = (
-        dict(zip((value.name for value in case.computed()), onnxruntime_outputs(probe, feeds), strict=True)) | feeds
-    )
-    drawn = {value.name: value.shape for value in case.values()}
-    return any(new == 1 != old for name in arrays for new, old in zip(arrays[name].shape, drawn[name], strict=False))
+    probe.graph.output.extend(ValueInfoProto(name=name) for name in names)
+    other_lengths = [{}, *({drawn: n} for drawn, others in opened.lengths.items() for n in others)]
+    here = onnxruntime_outputs(probe, feeds)
+    for lengths in other_lengths:
+        for array, other in zip(here, onnxruntime_outputs(probe, opened.feeds(lengths)), strict=True):
+            if any(size == 1 != other_size for size, other_size in zip(array.shape, other.shape, strict=False)):
+                return True
+    return False
