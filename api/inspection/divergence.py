@@ -34,7 +34,11 @@ class Divergence:
 
 
 def divergence(
-    model: Model, folder: Path, text: str | None = None, seed: int = 0, progress: Progress = lambda *_: None
+    model: Model,
+    folder: Path,
+    text: str | None = None,
+    seed: int = 0,
+    progress: Progress = lambda activity, fraction: None,
 ) -> Divergence:
     """Compare on the tokens that ONNX Runtime samples after a `text`, or from the start. Both read the same ones."""
     if find_spec("onnxruntime") is None:

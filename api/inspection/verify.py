@@ -118,7 +118,10 @@ def _explain(
     outputs, culprit = expectation.compare(results), None
     if others := [name for name in results if name not in expectation.arrays]:
         notices.append(f"{search.reference.name} gives no tensor for {', '.join(others)}, so that is not compared")
-    if wrong := {output.name for output in outputs if not output.passed}:
+    wrong = {output.name for output in outputs if not output.passed}
+    if wrong and search.options.get("weights"):
+        notices.append("the reference has the model's own weights, so the difference is what --weights costs")
+    elif wrong:
         notices += [
             f"the model amplifies rounding, so the mismatch in {own.name} may be no fault: with the inputs' last bits "
             f"changed, {search.reference.name} is {own.error:.2g} away from itself. Try real inputs, or --tolerance"

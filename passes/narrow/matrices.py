@@ -25,6 +25,7 @@ from ...dialects.graph.blocked import CODE_BITS, INT8_ACTIVATIONS
 LEAST_ELEMENTS = 4096
 LEAST_SIDE = 16
 """A smaller matrix, or a thinner one, would gain too little to repay whole panels."""
+_FLOATS = ("float32", "float16")
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def picks_rows(op: GatherOp) -> bool:
 def float_matrix(value: SSAValue) -> Array | None:
     """The array, with two axes, if the value is a large constant matrix of float32 or float16."""
     array, shape = constant_value(value), matrix_shape(value)
-    if array is None or shape is None or array.dtype not in (np.float32, np.float16):
+    if array is None or shape is None or array.dtype.name not in _FLOATS:
         return None
     return array.reshape(shape) if is_dense(value) and splat_value(value) is None else None
 
@@ -76,9 +77,9 @@ def quantized_matrix(value: SSAValue, depth_axis: int) -> QuantizedMatrix | None
     `depth_axis` is -2 for a product's right-hand side, and -1 for a table.
     """
     op, shape = value.owner, matrix_shape(value)
-    if shape is None or dtype_of(value) not in (np.float32, np.float16):
+    if shape is None or dtype_of(value).name not in _FLOATS:
         return None
-    if isinstance(op, CastOp):  # Between float32 and float16. The weights then keep the precision of their scales.
+    if isinstance(op, CastOp) and dtype_of(value) == np.float16:  # Such weights keep the precision of float32.
         return quantized_matrix(op.input, depth_axis)
     if isinstance(op, DequantizeOp):
         return _from_dequantize(op, shape, depth_axis)

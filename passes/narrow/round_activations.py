@@ -64,7 +64,7 @@ def _with_int8_input(op: BlockedMatmulOp, build: GraphBuilder, needs_signed_code
 
     words, lowered = op.words, 0
     if needs_signed_codes:
-        words, lowered = build.apply("xor", words, np.uint32(_SIGN_BIT * EACH_BYTE).view(np.int32)), _SIGN_BIT
+        words, lowered = build.apply("xor", words, int(np.uint32(_SIGN_BIT * EACH_BYTE).view(np.int32))), _SIGN_BIT
     # The sum of (code - zero) * step is that of code * step, less zero times that of the steps.
     if (zero := splat_value(op.zeros)) is not None:
         corrections = [build.reshape(build.apply("mul", sums, lowered - int(zero)), groups)]

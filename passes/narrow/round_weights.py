@@ -75,9 +75,10 @@ def _cost(name: str, roundings: list[_Rounding]) -> str:
     after = codes * BITS[name] // BYTE_BITS + codes // BLOCK_SIZE * _SCALE_BYTES
     error = sqrt(sum(each.blocks.noise for each in roundings) / sum(each.blocks.power for each in roundings))
     worst = max(roundings, key=lambda each: each.blocks.error)
+    matrices = "1 matrix" if len(roundings) == 1 else f"{len(roundings)} matrices"
     return (
-        f"--weights {name} took {len(roundings)} matrices from {before / 1e6:,.2f} MB to {after / 1e6:,.2f} MB. "
-        f"Their error is {error:.2%} of their size, and at most {worst.blocks.error:.2%}, in {worst.node}"
+        f"--weights {name} took {matrices} from {before / 1e6:,.2f} MB to {after / 1e6:,.2f} MB. "
+        f"The weights' error is {error:.2%} of their size, and at most {worst.blocks.error:.2%}, in {worst.node}"
     )
 
 

@@ -9,6 +9,7 @@ import pytest
 from afe.dialects.common.functions import FUNCTIONS, evaluate
 from afe.tools.afe_opt import main
 from support import assert_close, onnxruntime_outputs
+from support.few_bits import Product, inputs
 from support.mlir import run_mlir
 from support.networks import classifier
 from support.onnx_text import model_of, normal, parse
@@ -44,6 +45,16 @@ def test_an_int8_convolution(tmp_path, target):
     nodes = "y = QLinearConv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, s, z, w, ws, wz, s, z)"
     model = model_of(nodes, feeds, w=weights, s=1.0, ws=2.0**-10, z=np.uint8(120), wz=np.int8(0))
     assert "vector.bitcast" in check(model, feeds, tmp_path, target)  # the dot product
+
+
+@pytest.mark.slow
+def test_four_bit_weights_with_sums_in_halves(tmp_path):
+    product, x = Product(level=4), inputs(2, 96)
+    onnx.save(product.model(x), tmp_path / "model.onnx")
+    expected = [product.with_int8(x)]
+    outputs, status = run_mlir(emitted(tmp_path / "model.onnx", "--target", "avx2"), [x], expected, tmp_path)
+    assert status == 0
+    assert_close(outputs, expected)
 
 
 def test_a_loop_that_ends_early_and_outputs_that_are_copies(tmp_path):

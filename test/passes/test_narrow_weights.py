@@ -212,7 +212,7 @@ def test_rounding_float_weights(weights, bits, error):
     assert_close([y], [rounded @ rounded[0].T])
     found = np.linalg.norm(rounded - table) / np.linalg.norm(table)
     assert error / 2 < found < error
-    assert f"Their error is {found:.2%}" in compiled.manifest.notices[0]
+    assert f"error is {found:.2%}" in compiled.manifest.notices[0]
 
 
 def test_a_table_of_positions_is_not_rounded():
