@@ -1,8 +1,8 @@
 """The programs of a vector unit, and their division into passes over a row.
 
 A *program* names each value once, and ends in a store. A *routine* is the same work as lanes do it: in passes, which
-run either once for a row or once for each of its vectors, on a few registers. A pass computes again what it needs of the
-earlier passes' vectors, so a row may be of any length.
+run either once for a row or once for each of its vectors, on a few registers. A pass computes again what it needs of
+the earlier passes' vectors, so a row may be of any length.
 """
 
 from collections.abc import Sequence

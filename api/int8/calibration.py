@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from math import prod
 from random import Random
@@ -23,8 +23,17 @@ from ...errors import BuildError, InputError
 from ...passes.int8.equalisation import ChannelRanges, ReadingWeights, channel_gains, equalise, gains_by_rows
 from ...passes.int8.layer_weights import Observation, finite_weights
 from ...passes.int8.quantize_grid import Grid
-from ...passes.int8.quantize_plan import CLAMPS, RoundingPlan, groups_of, has_plain_weights, layers
+from ...passes.int8.quantize_plan import (
+    CLAMPS,
+    RoundingPlan,
+    activations,
+    groups_of,
+    has_plain_weights,
+    layers,
+    picks_elements,
+)
 from ...passes.int8.weight_rounding import Covariance
+from ...passes.int8.words import Span
 from ...runtime.manifest import TensorSpec
 from ...runtime.model import Model
 from ..progress import Countdown, Progress, silent
@@ -33,6 +42,7 @@ from .gradients import Arrays, backward, forward
 from .histogram import METHODS, Histogram, RowPeaks
 from .outputs import Outputs
 from .samples import Sample, Samples
+from .spans import SpanRecorder
 
 Build = Callable[[ModuleOp], Model]
 """Compiles a module for this machine."""
@@ -113,6 +123,19 @@ class Calibration:
     """The tensors that held NaN or infinity, which no output showed."""
     trials: list[Trial]
     """A few of the samples, drawn evenly, in no order."""
+    spans: dict[SSAValue, Span] | None = None
+    """Each tensor that may be rounded to words, if the target has a vector unit."""
+
+    def with_centred_factors(self) -> "Calibration":
+        """With no zero point in either operand of a product of two tensors, so that an array has nothing to correct."""
+        seen = dict(self.seen)
+        factors = [x for op in layers(body(self.module)) if not has_plain_weights(op) for x in activations(op)]
+        for value in factors:  # which grows meanwhile, as an op that moves a tensor keeps its grid
+            if value in seen:
+                seen[value] = replace(seen[value], grid=seen[value].grid.centred(), equalisation=None)
+            if isinstance(value.owner, Operation) and picks_elements(value.owner):
+                factors += activations(value.owner)
+        return replace(self, seen=seen)
 
 
 def calibrate(
@@ -123,6 +146,7 @@ def calibrate(
     build: Build | None = None,
     progress: Progress = silent,
     may_scale_rows: bool = False,
+    has_vector_unit: bool = False,
 ) -> Calibration:
     """Runs the model on every sample. The ops of `kept` will stay in float.
 
@@ -131,7 +155,8 @@ def calibrate(
     if method not in METHODS:
         raise InputError(f"there is no calibration method {method!r}. Choose from {', '.join(METHODS)}")
     countdown = Countdown(progress, "calibrate", None)
-    recorder = _Recorder(module, kept, may_scale_rows)
+    spans = SpanRecorder(body(module)) if has_vector_unit else None
+    recorder = _Recorder(module, kept, may_scale_rows, spans)
     stream = iter(samples)
     first = list(islice(stream, MOST_INTERPRETED + 1))
     if build is not None and len(first) > MOST_INTERPRETED and interpreted_seconds(body(module)) > _QUICK_SECONDS:
@@ -148,15 +173,17 @@ def calibrate(
         countdown.advance()
     Random(0).shuffle(trials)
     seen = {value: recorder.observation(value, method) for value in recorder.histograms}
-    return Calibration(module, recorder.outputs, seen, recorder.covariances, recorder.not_finite, trials)
+    return Calibration(
+        module, recorder.outputs, seen, recorder.covariances, recorder.not_finite, trials, spans and spans.spans()
+    )
 
 
 class _Recorder:
     """Gathers what is needed of each tensor and layer, in memory that does not grow with the number of samples."""
 
-    def __init__(self, module: ModuleOp, kept: Collection[Operation], may_scale_rows: bool):
-        self.module, block = module, body(module)
-        self.outputs = Outputs(block)
+    def __init__(self, module: ModuleOp, kept: Collection[Operation], may_scale_rows: bool, spans: SpanRecorder | None):
+        self.module, block, self._spans = module, body(module), spans
+        self.outputs = Outputs(block, with_logits=spans is not None)
         in_bytes = RoundingPlan(block, layers(block))
         rounded = in_bytes.rounded | RoundingPlan(block, layers(block), kept).rounded
         every_value: list[SSAValue] = [*block.args, *(result for op in block.ops for result in op.results)]
@@ -173,6 +200,7 @@ class _Recorder:
         self._rows = {value: RowPeaks() for value in repaying if may_scale_rows}
         self.not_finite: set[SSAValue] = set()
         self._wanted = dict.fromkeys([*self.histograms, *self.outputs.watched, *self.outputs.attention])
+        self._wanted |= dict.fromkeys(spans.values if spans else ())
         self._model: Model | None = None
         self._was_padded = False
         self._generator = np.random.default_rng(0)
@@ -200,6 +228,8 @@ class _Recorder:
                 self.not_finite.add(value)
                 array = np.nan_to_num(array, posinf=0, neginf=0)
             self._count(value, array, live.get(value))
+        if self._spans:
+            self._spans.add(arrays)
         return exact
 
     def _run(self, sample: Sample) -> Arrays:

@@ -6,13 +6,23 @@ from xdsl.ir import Block, Operation
 
 from ...dialects.common.tensors import bounds_of, is_bounded, room_of
 from ...dialects.graph import ConstantOp, ContractionOp, ConvOp, GatherOp, Primitive, ViewOp
-from ...passes.int8.quantize_plan import Precision, Role, RoundingPlan, activations, groups_of, is_constant
+from ...passes.int8.quantize_plan import (
+    WORDS,
+    Precision,
+    Role,
+    RoundingPlan,
+    activations,
+    can_take_words,
+    groups_of,
+    is_constant,
+)
+from ...passes.int8.vector_forms import has_instructions
 from ...passes.partition.placement_facts import facts, operator_name
 from ...targets.target import Target
 
-_PRODUCT_TIMES = {Precision.INT8: 1 / 3, Precision.INT16: 2 / 3, Precision.FLOAT: 1.0}
+_PRODUCT_TIMES = {Precision.INT8: 1 / 3, Precision.INT16X8: 2 / 3, Precision.INT16: 2 / 3, Precision.FLOAT: 1.0}
 """The time of one product. The unit of all costs is a float multiply-add."""
-_BYTES = {Precision.INT8: 1, Precision.INT16: 2, Precision.FLOAT: 4}
+_BYTES = {Precision.INT8: 1, Precision.INT16X8: 2, Precision.INT16: 2, Precision.FLOAT: 4}
 _WEIGHT_BYTE_TIME = 4
 """Weights come from memory."""
 _TENSOR_BYTE_TIME = 2
@@ -24,6 +34,12 @@ _NOTICEABLE = 0.05
 """The least saving, beside the time of the layers, for which exact integer results are given up."""
 _LEAST_LOOKUPS = 1 << 17
 """A model with fewer gains microseconds. It may be meant for a microcontroller, where floats take scarce memory."""
+
+_PASSES = {Precision.INT8: 1, Precision.INT16X8: 2, Precision.INT16: 4}
+"""Of an array of 8-bit multipliers. On an MLA the unit of time is one such product, in an array that is kept full."""
+_GROUPED_PRODUCT, _MLA_WEIGHT_BYTE, _MLA_TENSOR_BYTE, _VECTOR_INSTRUCTION = 16, 128, 32, 16
+"""In those units, for an MLA with some hundreds of multipliers. They only rank steps, so all get the same model."""
+_INSTRUCTIONS_OF_OP = 2
 
 _INTERPRETED_PRODUCT, _INTERPRETED_ELEMENT = 2.5e-11, 1.5e-9
 """The order of the seconds that numpy takes for a matrix product's term, and for any other step on an element."""
@@ -52,6 +68,7 @@ class Costs:
 
     def __init__(self, target: Target | None):
         self._rules = target.rules if target is not None and target.accelerator is not None else None
+        self.has_vector_unit = target is not None and target.has_vector_unit
 
     @property
     def has_mla(self) -> bool:
@@ -75,6 +92,36 @@ class Costs:
         weights = sum(room_of(value) for value in op.inputs if isinstance(value.owner, ConstantOp))
         traffic = weights * (_BYTES[new] - _BYTES[old]) * _WEIGHT_BYTE_TIME
         return products(op) * (_PRODUCT_TIMES[new] - _PRODUCT_TIMES[old]) + traffic
+
+    def next_on_mla(self, op: Operation, old: Precision, plan: RoundingPlan) -> list[Precision]:
+        """The higher precisions at which an op stays on an MLA with a vector unit, or was never there."""
+        if isinstance(op, ContractionOp):
+            return (
+                list(WORDS[WORDS.index(old) + 1 if old in WORDS else 0 :]) if can_take_words(op, in_groups=True) else []
+            )
+        if op in plan.tables:
+            return [Precision.FLOAT] if all(map(has_instructions, plan.tables[op][1])) else []
+        return [Precision.FLOAT]
+
+    def layer_on_mla(self, op: Operation, precision: Precision) -> float:
+        """The time of a layer on an MLA."""
+        work = products(op) * _PASSES[precision] * (_GROUPED_PRODUCT if groups_of(op) > 1 else 1)
+        weights = sum(room_of(value) for value in op.operands if is_constant(value))
+        weight_bytes = weights * (2 if precision is Precision.INT16 else 1)
+        tensor_bytes = sum(map(room_of, activations(op))) * _BYTES[precision]
+        return work + weight_bytes * _MLA_WEIGHT_BYTE + tensor_bytes * _MLA_TENSOR_BYTE
+
+    def step_on_mla(self, op: Operation, old: Precision, new: Precision, plan: RoundingPlan) -> float:
+        """What one of `next_on_mla` adds to that time."""
+        if isinstance(op, ContractionOp):
+            return self.layer_on_mla(op, new) - self.layer_on_mla(op, old)
+        if isinstance(op, GatherOp) and is_constant(op.data):
+            return room_of(op.data) * (_BYTES[new] - _BYTES[old]) * _MLA_WEIGHT_BYTE
+        instructions = _INSTRUCTIONS_OF_OP * (len(plan.tables[op][1]) + 1) if op in plan.tables else 0
+        return (
+            sum(map(room_of, activations(op))) * _MLA_TENSOR_BYTE
+            + room_of(op.results[0]) * instructions * _VECTOR_INSTRUCTION
+        )
 
     def quicker_in_float(self, plan: RoundingPlan) -> list[Operation]:
         """Where lookups take a noticeable share of the time: those, and all else that costs nothing in float."""

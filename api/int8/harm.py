@@ -32,6 +32,8 @@ _RUINOUS = 1e6
 """The harm of rounding NaN or infinity, which no gradient shows."""
 LEFT_IN_WORDS = 1 / 30
 """Roughly the share of a layer's harm that is left in 16 bits."""
+_LEFT_IN_WIDE_WORDS = 1 / 300
+"""The same beside a vector unit, where activations have 14 bits and not 12."""
 
 
 def _energy(gradient: Array, error: Array) -> float:
@@ -52,6 +54,8 @@ class _Rounding:
     plain: float = 0
     equalised: float = 0
     """The same, if the tensor is equalised or scaled by rows, where that was found to help."""
+    of_weights: float = 0
+    """The part of `plain` that the weights do."""
 
 
 class Harm:
@@ -63,6 +67,7 @@ class Harm:
         self._roundings: dict[tuple[Operation, int], _Rounding] = defaultdict(_Rounding)
         self._of_tables: dict[Operation, float] = {op: 0 for op in embeddings(self._block) if op not in kept}
         self._layers = {op for op in layers(self._block) if op not in kept}
+        self._left_in_words = LEFT_IN_WORDS if self._calibration.spans is None else _LEFT_IN_WIDE_WORDS
         rounder.all_weights(kept)
         self._scaled = equalisations(RoundingPlan.of(self._block, kept), self._calibration.seen)
         self._measure(trials, Countdown(rounder.progress, "measure each rounding's harm", len(trials)))
@@ -123,6 +128,7 @@ class Harm:
             if equalisation is not None and op.inputs[0] not in self._scaled:
                 plain = _energy(gradient, self._error_of_weights(op, fixed, first, None))
             self._add(op, 0, plain, equalised)
+            self._roundings[op, 0].of_weights += plain
 
     def _error_of_weights(
         self, op: ContractionOp, fixed: ContractionOp, x: Array, equalisation: Equalisation | None
@@ -135,6 +141,12 @@ class Harm:
         errors -= constant_value(op.inputs[1])
         return fixed.evaluate(x, errors) - rounded.drift.astype(np.float32)
 
+    def left_in(self, layer: Operation, precision: Precision) -> float:
+        """The harm that a layer does in one of the 16-bit precisions."""
+        rounding = self._roundings[layer, 0]
+        of_weights = rounding.of_weights if precision is Precision.INT16X8 else 0
+        return of_weights + rounding.equalised * self._left_in_words
+
     def shares(self, choice: Choice, plan: RoundingPlan, equalising: bool = True) -> dict[Operation, float]:
         """The harm of a choice, shared out among the ops that would each end their share by being float."""
         shares = defaultdict(float, {op: harm for op, harm in self._of_tables.items() if op not in choice})
@@ -143,7 +155,9 @@ class Harm:
         for (op, index), rounding in self._roundings.items():
             value, least = op.operands[index], rounding.equalised if equalising else rounding.plain
             if choice.get(op) is Precision.INT16:
-                shares[op] += least * LEFT_IN_WORDS
+                shares[op] += least * self._left_in_words
+            elif choice.get(op) is Precision.INT16X8:
+                shares[op] += self.left_in(op, Precision.INT16X8)
             elif plan.reads_rounded(op, value):
                 obstacles = plan.obstacles(value) if least != rounding.plain else []
                 shares[table_ends.get(op, op)] += min(least, rounding.plain) if obstacles else least

@@ -110,11 +110,15 @@ class Outputs:
     That is what goes into a sort, a loop or a CPU stage, or only into a comparison, as logits do into an ArgMax.
     """
 
-    def __init__(self, block: Block):
+    def __init__(self, block: Block, with_logits: bool = False):
+        """`with_logits` also watches what a final softmax reads. Its own noise is small while the samples are easy."""
         assert block.last_op is not None
         self.results = list(dict.fromkeys(filter(is_measurable, block.last_op.operands)))
         noisy = _downstream(block, {*layers(block), *embeddings(block)})
         self.watched = list(dict.fromkeys([*self.results, *filter(noisy.__contains__, _decided_on(block))]))
+        if with_logits:
+            finals = [value.owner for value in self.results if isinstance(value.owner, SoftmaxOp)]
+            self.watched += [op.input for op in finals if op.input in noisy and op.input not in self.watched]
         choosing = [
             op
             for op in block.ops

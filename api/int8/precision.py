@@ -4,9 +4,11 @@
 many of those steps are needed.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -19,7 +21,7 @@ from ...dialects.graph import ConstantOp, DequantizeOp
 from ...dialects.graph.builder import folded
 from ...dialects.text import make_context
 from ...passes.int8.integerize import IntegerizePass
-from ...passes.int8.quantize_plan import Choice, Precision, RoundingPlan, can_take_words
+from ...passes.int8.quantize_plan import Choice, Precision, RoundingPlan, can_take_words, layers
 from ...runtime.interpreter import Interpreter
 from ...runtime.memory import as_bits
 from ..progress import Countdown
@@ -31,6 +33,10 @@ from .rounding import Rounder, copy_of
 
 TARGET_SQNR = 25.0
 """What every output is to have on the samples, in dB, so that it has 20 on other inputs."""
+POOR_SQNR = 20
+"""The user is warned of an output whose SQNR is below this many dB."""
+_BUDGET, _SMALL_BUDGET = 0.75, 0.2
+"""The share of its time that a model on a vector unit may add for the target, and if it would still be poor."""
 _DELICATE = 10**-2.7
 """An op that does more harm than this with one range for each tensor is out of the ordinary: 27 dB."""
 _DOMINANCE_ONCE_EQUALISED = 8
@@ -71,6 +77,16 @@ class Step:
     @property
     def worth(self) -> float:
         return self.gain / self.cost if self.cost else np.inf
+
+
+class Rung(NamedTuple):
+    """A choice on the way from 8 bits to float."""
+
+    choice: Choice
+    harm: float
+    """As estimated."""
+    cost: float
+    """What its steps add to the time on an MLA with a vector unit. Infinite if one of them is not of that kind."""
 
 
 class Search:
@@ -126,11 +142,29 @@ class Search:
 
     def automatic(self) -> Choice:
         """The cheapest choice that keeps every output, and every channel of a small one, accurate."""
+        if self.costs.has_vector_unit:
+            return self._within_one_stage()
         # Only equalising can hide a delicate op in a model that is healthy as a whole.
         is_equalised = any(seen.equalisation is not None for seen in self.calibration.seen.values())
         may_be_delicate = is_equalised or self._grade(self.kept) < _decibels(_DELICATE)
         start = self._without_delicate_ops() if may_be_delicate and not self.costs.has_mla else self.kept
         return self.cheapest(start, lambda choice: self._grade(choice) - TARGET_SQNR, TARGET_SQNR)
+
+    def _within_one_stage(self) -> Choice:
+        """The same by steps that stay on the MLA, and within a budget. Little is spent on a target far out of reach."""
+
+        def margin(choice: Choice) -> float:
+            return self._grade(choice) - TARGET_SQNR
+
+        if margin(self.kept) >= 0:
+            return self.kept
+        time = sum(self.costs.layer_on_mla(op, Precision.INT8) for op in layers(self.block))
+        rungs = self._ladder(self.kept, TARGET_SQNR + _BEYOND_THE_TARGET)
+        ladder = list(takewhile(lambda rung: rung.cost <= _BUDGET * time, rungs))
+        gain = _decibels(ladder[-1].harm) - _decibels(ladder[0].harm)
+        if self._grade(self.kept) + gain < POOR_SQNR:
+            return [rung.choice for rung in ladder if rung.cost <= _SMALL_BUDGET * time][-1]
+        return self._lowest_enough(ladder, margin, TARGET_SQNR)
 
     def _grade(self, choice: Choice) -> float:
         """That of the worst watched tensor."""
@@ -154,7 +188,7 @@ class Search:
         """The cheapest choice from `start` on that passes a test, by bisection. None if not even float does."""
         if is_enough(start):
             return start
-        choices = [choice for choice, _ in self._ladder(start, PERFECT)]
+        choices = [rung.choice for rung in self._ladder(start, PERFECT)]
         too_low, enough = 0, len(choices) - 1
         if not is_enough(choices[enough]):
             return None
@@ -168,12 +202,17 @@ class Search:
 
     def cheapest(self, start: Choice, margin: Callable[[Choice], float], target: float) -> Choice:
         """The lowest rung above `start`, or nearly so, whose `margin` over the target in dB is not negative."""
-        if margin(start) >= 0 or all(op in self.fixed for op in self.block.ops):
+        is_all_fixed = not self.costs.has_vector_unit and all(op in self.fixed for op in self.block.ops)
+        if is_all_fixed or margin(start) >= 0:
             return start
-        choices, harms = zip(*self._ladder(start, target + _BEYOND_THE_TARGET), strict=True)
-        estimates = np.array([_decibels(harm) - target for harm in harms])
+        return self._lowest_enough(list(self._ladder(start, target + _BEYOND_THE_TARGET)), margin, target)
+
+    def _lowest_enough(self, ladder: Sequence[Rung], margin: Callable[[Choice], float], target: float) -> Choice:
+        """The first rung is known to be too low. If all are, this gives the last."""
+        choices = [rung.choice for rung in ladder]
+        estimates = np.array([_decibels(rung.harm) - target for rung in ladder])
         too_low, enough = 0, len(choices) - 1
-        correction, runs = float(np.clip(margin(start) - estimates[0], 0, 6)), 1
+        correction, runs = float(np.clip(margin(choices[0]) - estimates[0], 0, 6)), 1
         while enough - too_low > 1 and (runs < _MOST_RUNS or enough == len(choices) - 1):
             aim = _CLOSE_ENOUGH / 2 * 2 ** max(runs - _TYPICAL_RUNS, 0)  # higher, the longer nothing has been enough
             rung = next((n for n in range(too_low + 1, enough) if estimates[n] + correction >= aim), enough - 1)
@@ -208,31 +247,50 @@ class Search:
                 return choice if is_confirmed else self.kept
         return self.kept
 
-    def _ladder(self, start: Choice, careful_until: float) -> list[tuple[Choice, float]]:
+    def _ladder(self, start: Choice, careful_until: float) -> Iterator[Rung]:
         """Ever more precise choices, from `start` to all float, each with its estimated harm.
 
         All the steps that cost nothing make one rung. Past `careful_until` dB, the order is worked out roughly.
+        With a vector unit, the steps that keep an op on the MLA come before all others.
         """
-        choice, rungs = dict(start), list[tuple[Choice, float]]()
+        choice, cost, is_first = dict(start), 0.0, True
         while True:
             plan = RoundingPlan.of(self.block, choice)
             shares = self.harm.shares(choice, plan)
             total = left = sum(shares.values())
-            steps = [self._step(op, harm, choice, plan) for op, harm in shares.items() if op not in self.fixed]
+            steps = self._steps_on_mla(shares, choice, plan)
+            stays_on_mla = bool(steps)
+            if not stays_on_mla:
+                steps = [self._step(op, harm, choice, plan) for op, harm in shares.items() if op not in self.fixed]
             steps.sort(key=lambda step: -step.worth)
             if free := [step for step in steps if not step.cost]:
-                rungs = rungs or [(dict(choice), total)]
+                if is_first:
+                    yield Rung(dict(choice), total, cost)
                 choice.update((step.op, step.precision) for step in free)
+                cost, is_first = cost if stays_on_mla else np.inf, False
                 continue
             if not steps:
-                return [*rungs, (choice, total)]
+                yield Rung(choice, total, cost)
+                return
             share = _ROUND_SHARE if _decibels(total) < careful_until else _ROUGH_ROUND_SHARE
             for step in steps:
-                rungs.append((dict(choice), left))
+                yield Rung(dict(choice), left, cost)
+                cost, is_first = cost + step.cost if stays_on_mla else np.inf, False
                 choice[step.op] = step.precision
                 left -= step.gain
                 if left < (1 - share) * total:
                     break
+
+    def _steps_on_mla(self, shares: Mapping[Operation, float], choice: Choice, plan: RoundingPlan) -> list[Step]:
+        """For each op that can have more bits on the MLA, the step that gains the most for its cost."""
+        steps: list[Step] = []
+        for op, harm in shares.items() if self.costs.has_vector_unit else ():
+            old, own = choice.get(op, Precision.INT8), list[Step]()
+            for new in self.costs.next_on_mla(op, old, plan):
+                left = 0 if new is Precision.FLOAT else self.harm.left_in(op, new)
+                own.append(Step(op, new, harm - left, self.costs.step_on_mla(op, old, new, plan)))
+            steps += sorted(own, key=lambda step: -step.worth)[:1]
+        return steps
 
     def _step(self, op: Operation, harm: float, choice: Choice, plan: RoundingPlan) -> Step:
         old = choice.get(op, Precision.INT8)

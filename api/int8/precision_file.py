@@ -12,7 +12,7 @@ from xdsl.ir import Block, Operation
 from ...dialects.common.locations import node_names
 from ...dialects.graph import ConstantOp
 from ...errors import InputError
-from ...passes.int8.quantize_plan import Choice, Precision, can_take_words, embeddings, layers
+from ...passes.int8.quantize_plan import WORDS, Choice, Precision, can_take_words, embeddings, layers
 from ...passes.partition.patterns import suggestion
 
 GivenPrecision = str | os.PathLike[str] | Mapping[str, str]
@@ -40,7 +40,7 @@ def named_choice(block: Block, choice: Choice) -> dict[str, str]:
     return {names[op]: choice.get(op, Precision.INT8).value for op in block.ops if op in listed and op in names}
 
 
-def read_choice(block: Block, given: GivenPrecision) -> Choice:
+def read_choice(block: Block, given: GivenPrecision, has_vector_unit: bool = False) -> Choice:
     """The choice in a dictionary or a JSON file. What it does not name is int8."""
     where = "precision" if isinstance(given, Mapping) else str(given)
     ops = {name: op for op, name in op_names(block).items()}
@@ -51,9 +51,10 @@ def read_choice(block: Block, given: GivenPrecision) -> Choice:
             raise InputError(f"{where} names {name!r}, which this model lacks; the nearest are {near}")
         if word not in list(Precision):
             raise InputError(f"{where} gives {name!r} the precision {word!r}. Choose from {', '.join(Precision)}")
-        if word == Precision.INT16 and not can_take_words(ops[name]):
+        if word in WORDS and not can_take_words(ops[name], in_groups=has_vector_unit):
+            kind = "layers" if has_vector_unit else "ungrouped layers"
             raise InputError(
-                f"{where} asks for {name!r} in int16, which is only for ungrouped layers with constant weights. "
+                f"{where} asks for {name!r} in {word}, which is only for {kind} with constant weights. "
                 "Choose int8 or float"
             )
         if word != Precision.INT8:

@@ -29,15 +29,20 @@ from .calibration import Build, body, calibrate, input_tensors
 from .costs import Costs
 from .damage import Damage, measure_damage
 from .outputs import PERFECT
-from .precision import Search
+from .precision import POOR_SQNR, Search
 from .precision_file import GivenPrecision, named_choice, read_choice
 from .rounding import Rounder
 from .samples import Samples, Source
 
-POOR_SQNR, LOST_CHANNEL_SQNR = 20, 10
-"""The user is warned of an output, or of a channel of a small one, whose SQNR is below this many dB."""
+LOST_CHANNEL_SQNR = 10
+"""The user is warned of a channel of a small output whose SQNR is below this many dB."""
 _NAMED = 6
 """The most nodes that a notice lists."""
+_VERBS = {
+    Precision.FLOAT: "stay in float",
+    Precision.INT16: "run in 16 bits",
+    Precision.INT16X8: "read 16-bit activations",
+}
 
 
 @dataclass(frozen=True)
@@ -126,16 +131,20 @@ def quantize_module(
         return None
     _note_other_layers(module)
     patterns = [options.keep_float] if isinstance(options.keep_float, str) else options.keep_float
+    costs = Costs(target_of(module) if has_target(module) else None)
     given: Mapping[Operation, Precision] = {}
     if options.precision not in ("auto", "int8"):
-        given = read_choice(block, options.precision)
+        given = read_choice(block, options.precision, costs.has_vector_unit)
     in_float = matching(block, patterns)
     kept = {**given, **dict.fromkeys(in_float, Precision.FLOAT)}
 
     source = Samples(options.calibration, input_tensors(module), options.pixels)
-    costs = Costs(target_of(module) if has_target(module) else None)
     may_scale_rows = not costs.has_mla and options.precision != "int8"
-    calibration = calibrate(module, source, options.calibration_method, in_float, build, progress, may_scale_rows)
+    calibration = calibrate(
+        module, source, options.calibration_method, in_float, build, progress, may_scale_rows, costs.has_vector_unit
+    )
+    if costs.has_mla:
+        calibration = calibration.with_centred_factors()
     rounder = Rounder(calibration, progress)
     if source.skipped:
         count, example = len(source.skipped), source.skipped[0].name
@@ -147,7 +156,7 @@ def quantize_module(
     search = Search(rounder, costs, kept, (placement or Placement()).ops_on_mla(block))
     choice = _choose(search, options, build)
     precision = named_choice(block, choice)
-    _note_choice(module, choice, kept)
+    _note_choice(module, choice, kept, costs.has_vector_unit)
     _warn_of_noise(module, search, choice, options)
     outcome = Outcome(precision, measure_damage(rounder, choice) if measure else None)
     rounder.round_original(choice)
@@ -179,15 +188,16 @@ def _note_other_layers(module: ModuleOp) -> None:
         add_notice(module, f"{len(others)} layers stay in float, as they are inside control flow or are float64")
 
 
-def _note_choice(module: ModuleOp, choice: Choice, given: Choice) -> None:
+def _note_choice(module: ModuleOp, choice: Choice, given: Choice, has_vector_unit: bool) -> None:
     """Tell the user what got more than 8 bits without being named."""
     every_layer = layers(body(module))
     chosen = [op for op in body(module).ops if choice.get(op) is not given.get(op)]
-    for precision, verb in ((Precision.FLOAT, "stay in float"), (Precision.INT16, "run in 16 bits")):
+    for precision, verb in _VERBS.items():
         if ops := [op for op in every_layer if op in chosen and choice[op] is precision]:
             add_notice(module, f"{len(ops)} of {len(every_layer)} layers {verb} to reach the target: {_listed(ops)}")
     if others := [op for op in chosen if op not in every_layer]:
-        add_notice(module, f"{len(others)} other operators stay in float to reach the target: {_listed(others)}")
+        verb = "have more than 8 bits" if has_vector_unit else _VERBS[Precision.FLOAT]
+        add_notice(module, f"{len(others)} other operators {verb} to reach the target: {_listed(others)}")
 
 
 def _listed(ops: Sequence[Operation]) -> str:
@@ -211,7 +221,7 @@ def _warn_of_noise(module: ModuleOp, search: Search, choice: Choice, options: In
             continue
         if value in search.calibration.outputs.reordered:
             advice = "It follows a sort or a selection, so its rows may only have moved: judge it with a metric"
-        elif search.fixed:
+        elif search.fixed and not search.costs.has_vector_unit:
             advice = "Let some nodes leave the MLA, by leaving out --require or --place"
         elif options.precision != "auto":
             advice = "Leave out --precision, and afe gives more bits to the layers that need them"

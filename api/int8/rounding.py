@@ -9,7 +9,7 @@ from ...dialects.common.tensors import room_of
 from ...dialects.graph import ContractionOp
 from ...passes.int8.layer_weights import RoundedWeights, byte_weights
 from ...passes.int8.quantize import RoundedTensor, equalisations, round_layers
-from ...passes.int8.quantize_plan import Choice, RoundingPlan, is_constant, layers
+from ...passes.int8.quantize_plan import Choice, Precision, RoundingPlan, is_constant, layers
 from ..progress import Countdown, Progress
 from .calibration import Calibration, body
 
@@ -37,10 +37,11 @@ class Rounder:
         return self._weights[op, is_equalised]
 
     def all_weights(self, choice: Choice) -> dict[ContractionOp, RoundedWeights]:
-        """The weights of every int8 layer that has them on its right."""
+        """The weights of every layer that has them on its right, in 8 bits."""
         equalised = equalisations(RoundingPlan.of(self.block, choice), self.calibration.seen)
         ops = [op for op in layers(self.block) if op not in choice and is_constant(op.inputs[1])]
         wanted = [(op, op.inputs[0] in equalised) for op in ops]
+        wanted += [(op, False) for op in layers(self.block) if choice.get(op) is Precision.INT16X8]
         if missing := [key for key in wanted if key not in self._weights]:
             countdown = Countdown(self.progress, "round the weights", sum(room_of(op.inputs[1]) for op, _ in missing))
             for op, is_equalised in missing:
@@ -58,7 +59,8 @@ class Rounder:
 
         seen = {twins[value]: observation for value, observation in self.calibration.seen.items()}
         weights = {twin(op): rounded for op, rounded in self.all_weights(choice).items()}
-        return round_layers(body(copy), seen, {twin(op): precision for op, precision in choice.items()}, weights)
+        spans = self.calibration.spans and {twins[value]: span for value, span in self.calibration.spans.items()}
+        return round_layers(body(copy), seen, {twin(op): precision for op, precision in choice.items()}, weights, spans)
 
     def round_original(self, choice: Choice) -> None:
-        round_layers(self.block, self.calibration.seen, choice, {**self.all_weights(choice)})
+        round_layers(self.block, self.calibration.seen, choice, {**self.all_weights(choice)}, self.calibration.spans)

@@ -153,7 +153,7 @@ def _elementwise(op: PostOp) -> LayerForm | None:
 
 
 def _vector(op: graph.VectorOp) -> LayerForm | None:
-    """The rows lie along G, and the other axes along B, OY and OX in their order. The largest variable is the image."""
+    """The rows lie along G, and the other axes along B, OY and OX in their order. The largest operand is the image."""
     space = op.space or (1,)
     axis = max(op.row_axis, 0)
     row, before, after = space[axis], (1, 1, *space[:axis]), prod(space[axis + 1 :])
@@ -165,7 +165,7 @@ def _vector(op: graph.VectorOp) -> LayerForm | None:
             return TensorAccess(value, seen, (prod(before[:-2]), *before[-2:], length, 1))
         return TensorAccess(value, seen, (prod(before[:-1]), before[-1], length, after, 1), (0, 1, 3, 2, 4))
 
-    largest = max(op.inputs, key=lambda value: (not isinstance(value.owner, graph.ConstantOp), size_of(value)))
+    largest = max(op.inputs, key=lambda value: (size_of(value), _is_integer(value)))
     image, output = access(largest, op.space, row), access(op.result, op.shape, row if op.shape == op.space else 1)
     sizes = dict(zip(axes_of("O"), (image.split[place] for place in image.order), strict=True))
     core = Layer.pool(sizes, [Window("OX", "FX", sizes["OX"]), Window("OY", "FY", sizes["OY"])], name="layer")

@@ -32,6 +32,7 @@ from ...dialects.graph import (
     ReshapeOp,
     SliceOp,
     TransposeOp,
+    VectorOp,
     ViewOp,
     constant_value,
     splat_value,
@@ -70,9 +71,14 @@ class Term:
     @property
     def grid(self) -> Grid | None:
         """What the values stand for, if they are bytes with one scale and zero point."""
+        return self.narrow_grid if is_byte(self.value) else None
+
+    @property
+    def narrow_grid(self) -> Grid | None:
+        """The same, if they are bytes or signed words."""
         dtype = dtype_of(self.value)
         is_per_tensor = self.bias.ndim == 0 and self.multiplier.ndim == 0
-        if not is_byte(self.value) or not is_per_tensor or not 0 < self.multiplier < np.inf:
+        if not (is_byte(self.value) or dtype == np.int16) or not is_per_tensor or not 0 < self.multiplier < np.inf:
             return None
         zero, limits = -int(self.bias), np.iinfo(dtype)
         return Grid(float(self.multiplier), zero, dtype) if limits.min <= zero <= limits.max else None
@@ -173,7 +179,7 @@ class IntegerForm:
 FormOf = Callable[[SSAValue], IntegerForm | None]
 
 
-def derive(build: GraphBuilder, op: Primitive, form_of: FormOf) -> IntegerForm | None:
+def derive(build: GraphBuilder, op: Primitive, form_of: FormOf, for_mla: bool = False) -> IntegerForm | None:
     """The form of a float op's result, if its operands' forms lead to one. Builds the integer ops that it needs."""
     if isinstance(op, DequantizeOp):
         return _dequantized(op)
@@ -181,7 +187,11 @@ def derive(build: GraphBuilder, op: Primitive, form_of: FormOf) -> IntegerForm |
         factors = _byte_factors(op, form_of)
         if factors is None:
             return _contraction_of_words(build, op, form_of)
-        return _contraction(build, op, *factors) if _sums_fit(op, weights=factors[1]) else None
+        if not _sums_fit(op, weights=factors[1]):
+            return None
+        if for_mla and isinstance(op, MatmulOp) and op.is_fixed and constant_value(factors[1].value) is None:
+            return _product_of_tensors(build, *factors)
+        return _contraction(build, op, *factors)
     operands = [form_of(value) for value in op.inputs if dtype_of(value) == FLOAT32]
     forms = [form for form in operands if form is not None]
     if len(forms) < len(operands) or not any(form.terms for form in forms):
@@ -310,10 +320,25 @@ def _contraction(build: GraphBuilder, op: ConvOp | MatmulOp, x: Term, weights: T
     return IntegerForm.of(sums, known, _product_scale(x, weights))
 
 
+def _product_of_tensors(build: GraphBuilder, left: Term, right: Term) -> IntegerForm:
+    """The form of a matmul by a tensor, all in an array's products: the zero points' shares are terms of their own."""
+    depth, scale = bounds_of(left.value)[-1], _product_scale(left, right)
+    terms = IntegerForm.of(build.matmul(left.value, right.value), depth * left.bias * right.bias, scale).terms
+    if right.bias.any():
+        rows = build.matmul(left.value, build.constant(np.ones((depth, 1), np.int8)))
+        terms += IntegerForm.of(rows, np.zeros(()), right.bias * scale).terms
+    if left.bias.any():
+        columns = build.matmul(build.constant(np.ones((1, depth), np.int8)), right.value)
+        terms += IntegerForm.of(columns, np.zeros(()), left.bias * scale).terms
+    return IntegerForm(terms, np.zeros(()))
+
+
 def _contraction_of_words(build: GraphBuilder, op: ConvOp | MatmulOp, form_of: FormOf) -> IntegerForm | None:
-    """The form of a product of int16 by symmetric constant int16 weights, if its sums are proved to fit."""
+    """The form of a product of int16 by symmetric constant weights, if its sums are proved to fit."""
     x, weights = (form and form.term for form in map(form_of, op.inputs))
-    if x is None or weights is None or {dtype_of(x.value), dtype_of(weights.value)} != {np.dtype(np.int16)}:
+    if x is None or weights is None or dtype_of(x.value) != np.int16:
+        return None
+    if dtype_of(weights.value) not in (np.int8, np.int16):
         return None
     steps = constant_value(weights.value)
     is_whole = [sizes_of(x.value), sizes_of(weights.value)] == [*map(sizes_of, op.inputs)]
@@ -332,8 +357,14 @@ def _contraction_of_words(build: GraphBuilder, op: ConvOp | MatmulOp, form_of: F
 def _reach(words: SSAValue) -> int:
     """A bound on the size of some int16, from the clamp that made them."""
     op = words.owner
-    if isinstance(op, ViewOp):
-        return _reach(op.input)
+    if isinstance(op, PadOp):
+        return max(_reach(op.input), abs(int(op.fill_value)))
+    if isinstance(op, Primitive) and picks_elements(op):
+        return max(map(_reach, op.inputs if isinstance(op, ConcatOp) else op.inputs[:1]))
+    if isinstance(op, VectorOp):
+        return int(np.abs(op.limits).max())
+    if (known := constant_value(words)) is not None:
+        return int(np.abs(known.astype(np.int32)).max())
     if isinstance(op, RequantizeOp):
         return max(-op.low.data, op.high.data)
     if isinstance(op, LookupOp) and (table := constant_value(op.table)) is not None:
@@ -360,9 +391,12 @@ def clamp_of(value: SSAValue, upper: str, lower: str) -> tuple[SSAValue, Array] 
 
 
 def _sum(build: GraphBuilder, op: PoolOp | ReduceOp, x: Term) -> IntegerForm | None:
-    """The form of a sum of bytes over a window or some axes."""
-    may_overflow = BYTE_STEPS * room_of(op.input) >= HALF_OF_INT32 * room_of(op.result)
-    if x.grid is None or may_overflow:
+    """The form of a sum of bytes or words over a window or some axes."""
+    if x.narrow_grid is None:
+        return None
+    greatest = BYTE_STEPS if is_byte(x.value) else max(_reach(x.value), abs(int(x.bias)))
+    terms = prod(op.window.sizes) if isinstance(op, PoolOp) else room_of(op.input) // room_of(op.result)
+    if greatest * terms >= HALF_OF_INT32:
         return None
     if not op.is_fixed:  # The number of zero points in a sum varies, so they are taken out first.
         steps = build.apply("add", build.cast(x.value, np.int32), x.bias)
@@ -373,8 +407,8 @@ def _sum(build: GraphBuilder, op: PoolOp | ReduceOp, x: Term) -> IntegerForm | N
 
 
 def _padded(build: GraphBuilder, op: PadOp, x: Term) -> IntegerForm | None:
-    """The form of bytes padded with a real 0, which is their zero point."""
-    grid = replace(x, multiplier=np.ones(())).grid  # The scale may vary: only the zero point must be one number.
+    """The form of bytes or words padded with a real 0, which is their zero point."""
+    grid = replace(x, multiplier=np.ones(())).narrow_grid  # The scale may vary: only the zero point must be one number.
     if op.fill_value != 0 or grid is None:
         return None
     multiplier, sides = x.multiplier, list(zip(op.before.data, op.after.data, strict=True))
@@ -394,7 +428,9 @@ def _moved(build: GraphBuilder, op: Primitive, form: IntegerForm) -> IntegerForm
         if len(known_indices) < len(indices) and any(array.ndim for array in constants):
             return None
     else:  # The greatest byte gives the greatest value only if all have one scale.
-        is_uniform = len(form.terms) == 1 and form.terms[0].grid is not None and not any(x.ndim for x in constants)
+        is_uniform = (
+            len(form.terms) == 1 and form.terms[0].narrow_grid is not None and not any(x.ndim for x in constants)
+        )
         if not is_uniform:
             return None
     varying_rank = max(array.ndim for array in constants)

@@ -9,10 +9,12 @@ becomes
     %sums = graph.conv %bytes, %int8_weights fill X_ZERO
     %y = graph.requantize %sums, %int32_bias, %multipliers zero Y_ZERO low Y_ZERO high 255
 
-A layer that no quantize follows ends in a dequantize of its sums. What has no integer form stays as it is.
+A layer that no quantize follows ends in a dequantize of its sums. What has no integer form stays as it is,
+unless the target has a vector unit. Then each run of such ops, like a softmax or a norm, becomes one `graph.vector`.
 """
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from xdsl.builder import Builder
@@ -22,6 +24,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint
 
+from ...dialects.common.module import has_target, target_of
 from ...dialects.common.tensors import Array, bounds_of, dtype_of, room_of, sizes_of
 from ...dialects.graph import (
     ConcatOp,
@@ -41,10 +44,14 @@ from ...dialects.graph import (
 )
 from ...dialects.graph.builder import folded
 from ...dialects.graph.integer import FLOAT32, TABLE_ENTRIES, LookupOp, RequantizeOp, is_byte
+from ...dialects.graph.primitive import broadcast_shapes
+from ...targets.target import Target
 from ..rewriting import is_partitioned
 from .integer_forms import IntegerForm, Term, clamp_of, compact, derive, wide_contraction
 from .quantize_grid import BYTE_STEPS, Grid
 from .quantize_plan import picks_elements
+from .vector_forms import VectorForms, row_axis
+from .words import is_returned
 
 Table = tuple[SSAValue, Array]
 """Bytes, and the value that each of the 256 leads to."""
@@ -64,7 +71,7 @@ class IntegerizePass(ModulePass):
         for block in quantized_blocks:
             if block is not None:
                 with np.errstate(all="ignore"):
-                    _Integerizer(block).run()
+                    _Integerizer(block, target_of(op) if has_target(op) else None).run()
 
 
 def _concerns_activations(op: Operation) -> bool:
@@ -85,8 +92,10 @@ def _erase_unused(block: Block) -> None:
 class _Integerizer:
     """Builds the integer twin of every float op that has one, then keeps those that a quantize needs."""
 
-    def __init__(self, block: Block):
+    def __init__(self, block: Block, target: Target | None):
         self.block = block
+        self.for_mla = target is not None and target.accelerator is not None
+        self.vector = VectorForms(self._form) if target is not None and target.has_vector_unit else None
         self.forms: dict[SSAValue, IntegerForm] = {}
         self.tables: dict[SSAValue, Table] = {}
         self.rounded: dict[tuple[SSAValue, Grid], SSAValue | None] = {}
@@ -97,18 +106,43 @@ class _Integerizer:
         for op in ops:
             if isinstance(op, QuantizeOp):
                 self._replace_quantize(op)
-            elif dtype_of(op.result) == FLOAT32 and (form := derive(_builder(op), op, self._form)):
+            elif dtype_of(op.result) == FLOAT32 and (form := self._derive(op)):
                 self.forms[op.result] = form
             elif isinstance(op, ConvOp | MatmulOp) and (product := wide_contraction(_builder(op), op, self._form)):
                 op.result.replace_all_uses_with(product)
+            elif self.vector is not None and dtype_of(op.result) == FLOAT32:
+                self.vector.follow(_builder(op), op)
             if table := self._table(op):
                 self.tables[op.result] = table
         for op in reversed(ops):
             if not op.result.uses:
                 self.block.erase_op(op)
+            elif (floats := self._returned_floats(op)) is not None:
+                op.result.replace_all_uses_with(floats)
+                self.block.erase_op(op)
             elif isinstance(op, ContractionOp) and op.result in self.forms:
                 self._dequantize_sums(op)
         _erase_unused(self.block)
+
+    def _derive(self, op: Primitive) -> IntegerForm | None:
+        """A vector unit takes the reductions of rows and the products of two tensors, which then need no form."""
+        if self.vector is not None and op.is_fixed:
+            is_product = isinstance(op, ElementwiseOp) and op.FUNCTION == "mul"
+            if row_axis(op) is not None or (is_product and all(map(self.vector.reads_integers, op.inputs))):
+                return None
+        return derive(_builder(op), op, self._form, self.for_mla)
+
+    def _returned_floats(self, op: Primitive) -> SSAValue | None:
+        """An output that is not rounded, from the vector unit, if that spares the host more than a dequantize."""
+        if self.vector is None or not op.is_fixed:
+            return None
+        form = self.forms.get(op.result) if isinstance(op, ElementwiseOp) else None
+        terms = () if form is None or form.term is not None else form.terms
+        finishes_sums = any(isinstance(term.value.owner, ContractionOp) for term in terms)
+        is_program = op.result in self.vector and self.vector.reads_integers(op.result)
+        if not (finishes_sums or is_program) or not is_returned(op.result):
+            return None
+        return self.vector.as_floats(_builder(op), op.result)
 
     def _form(self, value: SSAValue) -> IntegerForm | None:
         array = constant_value(value)
@@ -175,16 +209,19 @@ class _Integerizer:
         return self.rounded[value, grid]
 
     def _compute(self, build: GraphBuilder, op: Primitive, grid: Grid) -> SSAValue | None:
-        """Builds an op's result on a grid, by the first way that applies: moving, requantizing, or a table."""
+        """Builds an op's result on a grid, by the first way that applies: moving, requantizing, a table, a program."""
         form = self.forms.get(op.result)
         is_narrow = form is not None and len(form.terms) == 1 and is_byte(form.terms[0].value)
-        if picks_elements(op) and not is_narrow and (moved := self._move_bytes(build, op, grid)):
+        is_program = self.vector is not None and op.result in self.vector
+        if picks_elements(op) and not is_narrow and not is_program and (moved := self._move_bytes(build, op, grid)):
             return moved
-        if form is not None:
-            return _requantize(build, form, grid)
-        if op.result in self.tables:
+        if form is not None and (requantized := _requantize(build, form, grid)) is not None:
+            return requantized
+        if form is None and op.result in self.tables:
             x, table = self.tables[op.result]
             return build.add(LookupOp(x, build.constant(grid.quantize(table))))
+        if self.vector is not None and op.is_fixed and (is_program or form is not None):
+            return self.vector.on_grid(build, op.result, grid)
         if isinstance(op, SoftmaxOp) and (found := self._bytes(op.inputs[0])):
             return _softmax(build, *found, op.axis.data, grid)
         return None
@@ -202,8 +239,8 @@ class _Integerizer:
 
     def _dequantize_sums(self, op: Primitive) -> None:
         """Replaces a layer that no quantize follows, with its bias and constant factors, by its dequantized sums."""
-        (term,) = self.forms[op.result].terms
-        while True:
+        term, *corrections = self.forms[op.result].terms
+        while not corrections:
             user = op.result.get_user_of_unique_use()
             if not isinstance(user, ElementwiseOp) or user.result_sizes != op.result_sizes:
                 break
@@ -212,8 +249,15 @@ class _Integerizer:
                 break
             op, term = user, later
         build = _builder(op)
-        scale, zero = build.constant(term.multiplier, FLOAT32), build.constant(-term.bias, np.int32)
-        op.result.replace_all_uses_with(build.add(DequantizeOp(term.value, scale, zero)))
+        parts = [_dequantize(build, each) for each in (term, *corrections)]
+        op.result.replace_all_uses_with(reduce(lambda a, b: build.apply("add", a, b), parts))
+
+
+def _dequantize(build: GraphBuilder, term: Term) -> SSAValue:
+    shape = np.broadcast_shapes(np.shape(term.multiplier), np.shape(term.bias))
+    steps = build.broadcast(term.value, broadcast_shapes(sizes_of(term.value), shape))
+    scale, zero = build.constant(term.multiplier, FLOAT32), build.constant(-term.bias, np.int32)
+    return build.add(DequantizeOp(steps, scale, zero))
 
 
 def _quantize(build: GraphBuilder, x: SSAValue, grid: Grid) -> SSAValue:

@@ -12,7 +12,7 @@ from ...dialects.graph import ContractionOp, ConvOp, ElementwiseOp, constant_val
 from ...dialects.graph.movement import pad
 from ...errors import ModelError
 from .equalisation import Equalisation
-from .quantize_grid import Grid, round_windows, weight_peaks, weight_scales, word_scales
+from .quantize_grid import WORD_REACH, Grid, round_windows, weight_peaks, weight_scales, word_scales
 from .quantize_plan import groups_of
 from .weight_rounding import Covariance, round_with_feedback
 
@@ -98,10 +98,10 @@ def byte_weights(
     return RoundedWeights(steps, scales, _mean_response(op, steps * scales - weights, mean))
 
 
-def word_weights(op: ContractionOp, input: Observation, input_scale: float) -> RoundedWeights:
+def word_weights(op: ContractionOp, input: Observation, input_scale: float, reach: int = WORD_REACH) -> RoundedWeights:
     """A layer's weights in int16, for an input that is equalised if it can be."""
     weights, mean = _for_input(op, input, input.equalisation)
-    scales = word_scales(weights.reshape(-1, weights.shape[-1]), bias_of(op)[1], input_scale)
+    scales = word_scales(weights.reshape(-1, weights.shape[-1]), bias_of(op)[1], input_scale, reach)
     steps = np.rint(weights / scales).astype(np.int16)
     return RoundedWeights(steps, scales, _mean_response(op, steps * scales - weights, mean))
 

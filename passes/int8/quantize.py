@@ -10,7 +10,7 @@ becomes
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -33,7 +33,6 @@ from ...dialects.graph import (
     ObservedOp,
     PoolOp,
     Primitive,
-    QuantizeOp,
     constant_value,
 )
 from ...errors import ModelError
@@ -49,6 +48,7 @@ from .layer_weights import (
 )
 from .quantize_grid import SMALLEST_SCALE, WORD_REACH, Grid, round_rows
 from .quantize_plan import (
+    WORDS,
     Choice,
     Precision,
     Role,
@@ -59,6 +59,7 @@ from .quantize_plan import (
     is_constant,
     layers,
 )
+from .words import Span, WordRounding, on_grid
 
 
 @dataclass(frozen=True)
@@ -119,10 +120,12 @@ def round_layers(
     seen: dict[SSAValue, Observation],
     choice: Choice | None = None,
     weights: Mapping[Operation, RoundedWeights] | None = None,
+    spans: Mapping[SSAValue, Span] | None = None,
 ) -> dict[SSAValue, RoundedTensor]:
     """Quantizes embeddings, and the layers whose inputs were seen, as `choice` says. Gives each tensor's new value.
 
     Without `weights`, which calibration rounds with what it knows of their inputs, each is rounded by itself.
+    With `spans`, the target has a vector unit, and what passes between that and the array is rounded to words.
     """
     choice = choice or {}
     known = [op for op in layers(block) if all(value in seen for value in activations(op))]
@@ -138,9 +141,19 @@ def round_layers(
         if value in plan.rounded and value not in by_rows
     }
     peaks = {value: _round_by_rows(value, grid, plan) for value, grid in by_rows.items()}
+    precisions = {op: choice.get(op, Precision.INT8) for op in known if choice.get(op) is not Precision.FLOAT}
+    word_grids = {} if spans is None else WordRounding(block, spans, precisions).grids
     for op, x in inputs.items():
-        if choice.get(op) is Precision.INT16:
-            _round_to_words(op, seen[x])
+        if choice.get(op) in WORDS:
+            observation = seen[x]
+            if op.inputs[0] in word_grids or choice[op] is Precision.INT16X8:
+                observation = replace(observation, equalisation=None)
+            grid, reach = word_grids.get(op.inputs[0]) or (_round_to_words(op, observation), WORD_REACH)
+            if choice[op] is Precision.INT16:
+                steps = word_weights(op, observation, grid.scale, reach)
+            else:
+                steps = weights[op] if weights else byte_weights(op, observation, is_equalised=False)
+            _replace_weights(op, steps, grid.scale)
         elif op not in choice and is_constant(op.inputs[1]):
             steps = weights[op] if weights else byte_weights(op, seen[x], x in equalised)
             _replace_weights(op, steps, by_rows.get(x, grids[x]).scale)
@@ -194,7 +207,7 @@ def _round(value: SSAValue, grid: Grid, equalisation: Equalisation | None, plan:
         build = GraphBuilder(Builder(InsertPoint.at_start(owner)), first.location)
     uses = [use for use in value.uses if plan.reads_rounded(use.operation, value)]
     scales = None if equalisation is None else equalisation.scales
-    rounded = restored = _on_grid(build, value if scales is None else _divided(build, value, scales, plan), grid)
+    rounded = restored = on_grid(build, value if scales is None else _divided(build, value, scales, plan), grid)
     weighted = {use.operation for use in uses if use.operation in plan.integer and has_plain_weights(use.operation)}
     if scales is not None and len(weighted) < len(uses):
         restored = build.apply("mul", rounded, scales)
@@ -218,7 +231,7 @@ def _round_by_rows(value: SSAValue, grid: Grid, plan: RoundingPlan) -> SSAValue:
     build = GraphBuilder(Builder(InsertPoint.after(value.owner)), value.owner.location)
     readers = [use.operation for use in value.uses if use.operation in plan.integer]
     peaks = build.apply("max", build.reduce(build.apply("abs", value), "max", [rank_of(value) - 1]), SMALLEST_SCALE)
-    rounded = _on_grid(build, build.apply("mul", value, build.apply("div", 1, peaks)), grid)
+    rounded = on_grid(build, build.apply("mul", value, build.apply("div", 1, peaks)), grid)
     for op in readers:
         op.operands[0] = rounded
     return peaks
@@ -229,22 +242,17 @@ def _multiply_result(op: ContractionOp, factor: SSAValue) -> None:
     op.result.replace_uses_with_if(product, lambda use: use.operation is not product.owner)
 
 
-def _on_grid(build: GraphBuilder, x: SSAValue, grid: Grid) -> SSAValue:
-    scale, zero = build.constant(grid.scale, np.float32), build.constant(grid.zero, grid.dtype)
-    return build.add(DequantizeOp(build.add(QuantizeOp(x, scale, zero)), scale, zero))
-
-
-def _round_to_words(op: ContractionOp, input: Observation) -> None:
-    """Rounds a layer's input and weights to int16. The clamp on the input is what proves that the sums fit."""
+def _round_to_words(op: ContractionOp, input: Observation) -> Grid:
+    """Rounds a layer's input to int16, and gives its grid. The clamp is what proves that the sums fit."""
     build, x = GraphBuilder(Builder(InsertPoint.before(op)), op.location), op.inputs[0]
     if input.equalisation is not None:
         x = build.apply("mul", x, 1 / input.equalisation.scales)
         grid = Grid.of_words(input.equalisation.low, input.equalisation.high)
     else:
         grid = Grid.of_words(*input.extremes)
-    low, high = ((end - grid.zero) * grid.scale for end in (-WORD_REACH, WORD_REACH))
-    op.operands[0] = _on_grid(build, build.apply("smaller", build.apply("larger", x, low), high), grid)
-    _replace_weights(op, word_weights(op, input, grid.scale), grid.scale)
+    low, high = grid.reached(WORD_REACH)
+    op.operands[0] = on_grid(build, build.apply("smaller", build.apply("larger", x, low), high), grid)
+    return grid
 
 
 def _round_left_weights(op: ContractionOp) -> None:

@@ -19,6 +19,9 @@ HALF_OF_INT32 = 2**30
 WORD_REACH = 2**11
 """The greatest size of a 16-bit layer's input. The bits that it leaves free are the weights' and the sums'."""
 
+WIDEST_REACH = 2**13
+"""The same beside a vector unit, if the sums allow it. With more, a bias of `BIAS_STEPS` in bytes might not fit."""
+
 WORD_HEADROOM = 1.25
 """A 16-bit layer's range, over the range that was seen."""
 
@@ -47,11 +50,22 @@ class Grid:
         return Grid(scale, round(-low / scale), np.dtype(np.uint8))
 
     @staticmethod
-    def of_words(low: float, high: float) -> "Grid":
-        """The words from -WORD_REACH up to WORD_REACH for a range, with some room beyond it."""
+    def of_words(low: float, high: float, reach: int = WORD_REACH) -> "Grid":
+        """The words from -reach up to reach for a range, with some room beyond it."""
         low, high = min(low, 0.0) * WORD_HEADROOM, max(high, 0.0) * WORD_HEADROOM
-        scale = float(np.float32(max((high - low) / (2 * WORD_REACH), SMALLEST_SCALE)))
-        return Grid(scale, round(-low / scale) - WORD_REACH, np.dtype(np.int16))
+        scale = float(np.float32(max((high - low) / (2 * reach), SMALLEST_SCALE)))
+        return Grid(scale, round(-low / scale) - reach, np.dtype(np.int16))
+
+    def reached(self, reach: int) -> tuple[float, float]:
+        """The real values of -reach and of reach."""
+        return (-reach - self.zero) * self.scale, (reach - self.zero) * self.scale
+
+    def centred(self) -> "Grid":
+        """Bytes for the same range whose zero point is 0. They are signed, unless the range is not."""
+        if self.zero == 0:
+            return self
+        peak = float(np.abs(self.table()).max())
+        return Grid(float(np.float32(peak / WEIGHT_STEPS)), 0, np.dtype(np.int8))
 
     def rounded(self, x: Array) -> Array:
         """The real values that float32 values become. It is quicker than `quantize`, and may differ beside a tie."""
@@ -106,10 +120,10 @@ def round_rows(weights: Array) -> tuple[Array, Array]:
     return np.rint(weights / scales).astype(np.int8), scales
 
 
-def word_scales(weights: Array, bias: Array, input_scale: float) -> Array:
+def word_scales(weights: Array, bias: Array, input_scale: float, reach: int) -> Array:
     """The scale of each column of int16 weights: the finest at which no input can take a sum past its bound."""
     sizes = np.abs(weights)
-    total_steps = HALF_OF_INT32 // WORD_REACH - len(weights)  # rounding adds less than a step to each weight
+    total_steps = HALF_OF_INT32 // reach - len(weights)  # rounding adds less than a step to each weight
     scales = np.maximum(sizes.sum(0, np.float64) / total_steps, sizes.max(0) / np.iinfo(np.int16).max)
     scales = np.maximum(scales, np.abs(bias) / (input_scale * HALF_OF_INT32 / 2))
     return np.where(scales > 0, np.maximum(scales, SMALLEST_SCALE), 1).astype(np.float32)

@@ -53,9 +53,13 @@ class Precision(StrEnum):
     """What an op computes in."""
 
     INT8 = "int8"
+    INT16X8 = "int16x8"
+    """16-bit activations, and 8-bit weights."""
     INT16 = "int16"
     FLOAT = "float"
 
+
+WORDS = (Precision.INT16X8, Precision.INT16)
 
 Choice = Mapping[Operation, Precision]
 """The ops that do not compute in 8 bits."""
@@ -99,7 +103,7 @@ def picks_elements(op: Operation) -> bool:
     return is_selection or isinstance(op, ViewOp | ConcatOp | GatherOp | PadOp)
 
 
-def _is_mask(value: SSAValue) -> bool:
+def is_mask(value: SSAValue) -> bool:
     array = constant_value(value)
     return array is not None and float(array.max()) - float(array.min()) > _MASK_SPREAD
 
@@ -135,9 +139,9 @@ def has_plain_weights(op: Operation) -> bool:
     return isinstance(op, ConvOp) or set(leading) <= {1}
 
 
-def can_take_words(op: Operation) -> bool:
-    """Whether an op is a layer that has a 16-bit form."""
-    if not has_plain_weights(op) or groups_of(op) > 1:
+def can_take_words(op: Operation, in_groups: bool = False) -> bool:
+    """Whether an op is a layer that has a 16-bit form. A grouped one gains nothing by it on a CPU."""
+    if not has_plain_weights(op) or (groups_of(op) > 1 and not in_groups):
         return False
     return room_of(op.operands[1]) <= _MOST_WORD_TERMS * bounds_of(op.operands[1])[-1]
 
@@ -152,7 +156,7 @@ def _is_float_layer(op: ContractionOp) -> bool:
     return not all(map(is_dequantized, op.inputs))
 
 
-def _role(op: Primitive) -> Role | None:
+def role_of(op: Primitive) -> Role | None:
     """What an op alone could be in integers, whatever its operands are."""
     if is_sized_by_data(op.result):
         return None
@@ -262,7 +266,7 @@ class RoundingPlan:
             return
         if (table := self._table(op)) and self._is_integral(table[0]):
             self.roles[op], self.tables[op] = Role.TABLE, table
-        elif (role := _role(op)) and activations(op) and all(map(self._is_integral, activations(op))):
+        elif (role := role_of(op)) and activations(op) and all(map(self._is_integral, activations(op))):
             self.roles[op] = role
 
     def _is_masked(self, scores: SSAValue) -> bool:
@@ -271,7 +275,7 @@ class RoundingPlan:
         while pending:
             op = pending.pop()
             if isinstance(op, Operation) and op not in seen and self.roles.get(op) in _SCALE_KEEPING:
-                if self.roles[op] is Role.LINEAR and any(map(_is_mask, op.operands)):
+                if self.roles[op] is Role.LINEAR and any(map(is_mask, op.operands)):
                     return True
                 seen.add(op)
                 pending += [value.owner for value in activations(op)]
@@ -298,7 +302,7 @@ class RoundingPlan:
             if not operands or any(map(is_constant, operands)):
                 return found
             inner[op] = None
-            if _role(op) not in (Role.UNIFORM, Role.CLAMP):
+            if role_of(op) not in (Role.UNIFORM, Role.CLAMP):
                 is_nonlinear = True
             frontier = (frontier - {value}) | operands
             if len(frontier) == 1 and is_nonlinear:

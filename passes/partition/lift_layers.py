@@ -4,7 +4,8 @@
 %sums = graph.matmul %x, %w             ->     %sums = graph.conv %pixels, %w_1x1 : tensor<1x1x1x10xi32>
 %y = graph.requantize %sums, ...               %y = graph.reshape (graph.requantize %sums, ...) : tensor<1x10xi8>
 
-A product with constant weights becomes a convolution. Each pool and reduction also gets a cast of its own.
+A product with constant weights becomes a convolution. Each pool and reduction also gets a cast of its own. Beside
+a vector unit, a gather by constant indices, as in a resize, becomes slices and a concatenation, or a product.
 """
 
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from ...dialects.common.tensors import Shape, dtype_of, shape_of
 from ...dialects.graph import (
     CastOp,
     ConvOp,
+    GatherOp,
     GraphBuilder,
     LookupOp,
     MatmulOp,
@@ -38,6 +40,7 @@ from ...targets.rules import Unit
 from ..rewriting import Rule, rewrite
 from ..simplify.fold import merge_views
 from .placement_facts import facts, operator_name, refusal
+from .split_gathers import split_gather
 
 _RANK = 4
 _NEUTRAL = {"sizes": 1, "strides": 1, "dilations": 1, "before": 0, "after": 0}
@@ -150,6 +153,8 @@ class LiftLayersPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         target = target_of(op)
+        if target.has_vector_unit:
+            rewrite(op, Rule(GatherOp, split_gather))
         if target.accelerator is not None:
             rewrite(op, Rule(Primitive, partial(_lift_layer, target.rules.mla)), merge_views)
             _unshare_widening(op)

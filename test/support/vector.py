@@ -6,6 +6,8 @@ from afe.algebra.vector import ARITIES, REDUCTIONS, Instruction, Register, along
 from afe.dialects import graph
 from afe.dialects.common.tensors import tensor_type
 
+from .onnx_text import model_of, normal
+
 _TYPES = (np.int8, np.uint8, np.int16, np.int32, np.float32)
 _EVERY_FLOAT = (-np.inf, np.inf)
 
@@ -66,3 +68,84 @@ def edge_cases(build, rows=40):
         program = program_of(3, (opcode, *range(ARITIES[opcode])))
         results.append(build.add(graph.VectorOp(inputs, program, np.float32, 1 if opcode in REDUCTIONS else None)))
     return [*results, build.add(graph.VectorOp(inputs[:1], program_of(1, limits=(-99, 300)), np.int16))]
+
+
+def _weights(*shape):
+    """For a matmul, or with four axes for a convolution, such that its result is about as large as its input."""
+    terms = np.prod(shape[1:]) if len(shape) == 4 else shape[0]
+    return normal(*shape) / np.float32(np.sqrt(terms))
+
+
+def transformer_block(tokens=12, width=16, heads=2):
+    """BERT's: attention under a mask that is an input, GELU, and a layer norm after each residual."""
+    nodes = """
+        q = MatMul (x, wq)  k = MatMul (x, wk)  v = MatMul (x, wv)
+        qs = Reshape (q, split)  ks = Reshape (k, split)  vs = Reshape (v, split)
+        qh = Transpose <perm = [0, 2, 1, 3]> (qs)  kh = Transpose <perm = [0, 2, 3, 1]> (ks)
+        vh = Transpose <perm = [0, 2, 1, 3]> (vs)
+        products = MatMul (qh, kh)  scores = Mul (products, temperature)  masked = Add (scores, mask)
+        attention = Softmax <axis = -1> (masked)
+        context = MatMul (attention, vh)  rows = Transpose <perm = [0, 2, 1, 3]> (context)
+        joined = Reshape (rows, whole)  projected = MatMul (joined, wo)  first = Add (projected, x)
+        middle = LayerNormalization (first, gain, bias)
+        wide = MatMul (middle, up)  active = Gelu (wide)  narrow = MatMul (active, down)
+        second = Add (narrow, middle)  y = LayerNormalization (second, gain, bias)"""
+    mask = np.where(np.arange(tokens) < tokens - 3, 0, np.finfo(np.float32).min).astype(np.float32)
+    square = _weights(width, 4 * width)
+    constants = dict(zip(("wq", "wk", "wv", "wo"), np.split(square, 4, axis=1), strict=True))
+    constants |= {"up": _weights(width, 2 * width), "down": _weights(2 * width, width)}
+    constants |= {"gain": 1 + normal(width) / 4, "bias": normal(1, width)[0] / 4, "temperature": (heads / width) ** 0.5}
+    constants |= {"split": [1, tokens, heads, -1], "whole": [1, tokens, width]}
+    return _with_samples(nodes, (1, tokens, width), constants, mask=mask.reshape(1, 1, 1, -1))
+
+
+def decoder_block():
+    """An RMS norm that comes first, a causal mask by `Where`, a gated SiLU, and a row's least and greatest."""
+    nodes = """
+        squares = Pow (x, two)  mean = ReduceMean (squares, last)  safe = Add (mean, tiny)  root = Sqrt (safe)
+        normed = Div (x, root)  q = MatMul (normed, w1)  turned = Transpose <perm = [0, 2, 1]> (q)
+        products = MatMul (q, turned)  scores = Mul (products, tenth)  masked = Where (causal, scores, lowest)
+        attention = Softmax <axis = -1> (masked)  context = MatMul (attention, q)
+        gate = MatMul (context, w2)  value = MatMul (context, w3)  sigmoid = Sigmoid (gate)
+        silu = Mul (gate, sigmoid)  gated = Mul (silu, value)  y = MatMul (gated, w4)
+        y_most = ReduceMax (gated, last)  y_least = ReduceMin (gated, last)"""
+    w2, w3 = np.split(_weights(8, 20), 2, axis=1)
+    constants = {"two": 2.0, "last": [-1], "tiny": 1e-6, "tenth": 0.1, "lowest": -np.inf, "w2": w2, "w3": w3}
+    constants |= {"w1": _weights(8, 8), "w4": _weights(10, 8), "causal": np.tri(6, dtype=bool)}
+    return _with_samples(nodes, (1, 6, 8), constants)
+
+
+def mobile_block():
+    """A hard swish, a max pool, a depthwise layer, squeeze and excitation, a PRelu, and a softmax down the columns."""
+    nodes = """
+        stem = Conv <pads = [1, 1, 1, 1]> (x, w1)  active = HardSwish (stem)
+        pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (active)
+        deep = Conv <group = 6, pads = [1, 1, 1, 1]> (pooled, w2)
+        squeezed = GlobalAveragePool (deep)  excited = Conv (squeezed, w3)  gate = Sigmoid (excited)
+        gated = Mul (deep, gate)  mixed = Conv (gated, w4)  leaky = PRelu (mixed, slopes)
+        columns = Softmax <axis = 2> (leaky)  y = Conv (columns, w5)"""
+    constants = {"w1": _weights(6, 3, 3, 3), "w2": _weights(6, 1, 3, 3), "w3": _weights(6, 6, 1, 1)}
+    constants |= {"w4": _weights(5, 6, 1, 1) * 4, "w5": _weights(4, 5, 1, 1), "slopes": normal(5, 1, 1) / 4}
+    return _with_samples(nodes, (1, 3, 8, 8), constants)
+
+
+def resizing_block():
+    """Resizes of three kinds, a concatenation, an instance norm and a pixel shuffle."""
+    nodes = """
+        low = Conv <strides = [2, 2]> (x, w1)  skip = Conv (x, w2)
+        smooth = Resize <mode = "linear"> (low, , twice)  blocky = Resize <mode = "nearest"> (low, , twice)
+        joined = Concat <axis = 1> (smooth, blocky, skip)  mixed = Conv (joined, w3)
+        normed = InstanceNormalization (mixed, gain, bias)  shuffled = DepthToSpace <blocksize = 2> (normed)
+        uneven = Resize <mode = "nearest"> (shuffled, , , size)  y = Conv (uneven, w4)"""
+    constants = {"w1": _weights(3, 2, 2, 2), "w2": _weights(2, 2, 1, 1), "w3": _weights(8, 8, 1, 1)}
+    constants |= {"w4": _weights(3, 2, 1, 1), "gain": 1 + normal(8) / 4, "bias": normal(1, 8)[0] / 4}
+    return _with_samples(nodes, (1, 2, 8, 8), constants | {"twice": [1.0, 1.0, 2.0, 2.0], "size": [1, 2, 16, 25]})
+
+
+def _with_samples(nodes, shape, constants, **other_feeds):
+    rng = np.random.default_rng(0)
+    samples = [{"x": rng.standard_normal(shape, np.float32), **other_feeds} for _ in range(16)]
+    model = model_of(nodes, samples[0], **constants)
+    for node in model.graph.node:
+        node.name = node.output[0]
+    return model, samples
