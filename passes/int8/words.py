@@ -15,6 +15,7 @@ from xdsl.builder import Builder
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
+from ...algebra.vector import MOST_INSTRUCTIONS
 from ...dialects.common.tensors import bounds_of, dtype_of, room_of
 from ...dialects.graph import (
     ConcatOp,
@@ -177,7 +178,21 @@ class WordRounding:
             return held is not _Held.MOVED and self._is_large_and_even(value)
         if len(users) == 1:
             return held is _Held.MOVED and not isinstance(users[0], QuantizeOp)
-        return held in (_Held.SUMS, _Held.MOVED) or not all(map(has_instructions, users))
+        if held is _Held.PROGRAM:
+            return not self._meet_in_one_program(users)
+        return held is not _Held.SCALED or not all(map(has_instructions, users))
+
+    def _meet_in_one_program(self, users: list[Operation]) -> bool:
+        """Whether all ways from some ops lead through one op, by the vector unit's ops alone, as those of a norm do."""
+        frontier = set(users)
+        for _ in range(MOST_INSTRUCTIONS):
+            if not all(map(has_instructions, frontier)):
+                return False
+            if len(frontier) <= 1:
+                return True
+            earliest = min(frontier, key=lambda op: self._position.get(op, -1))
+            frontier = (frontier - {earliest}) | set(_users(earliest.results[0]))
+        return False
 
     def _is_large_and_even(self, value: SSAValue) -> bool:
         return room_of(value) >= _LARGE_OUTPUT and value in self._spans and self._spans[value].is_even
