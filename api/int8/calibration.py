@@ -185,7 +185,7 @@ class _Recorder:
         self.module, block, self._spans = module, body(module), spans
         self.outputs = Outputs(block, with_logits=spans is not None)
         in_bytes = RoundingPlan(block, layers(block))
-        rounded = in_bytes.rounded | RoundingPlan(block, layers(block), kept).rounded
+        rounded = in_bytes.rounded | RoundingPlan(block, layers(block), set(kept)).rounded
         every_value: list[SSAValue] = [*block.args, *(result for op in block.ops for result in op.results)]
         self.histograms = {value: Histogram(prod(bounds_of(value)[-1:])) for value in every_value if value in rounded}
         self._readers: dict[SSAValue, list[ContractionOp]] = {value: [] for value in self.histograms}

@@ -39,7 +39,7 @@ _PASSES = {Precision.INT8: 1, Precision.INT16X8: 2, Precision.INT16: 4}
 """Of an array of 8-bit multipliers. On an MLA the unit of time is one such product, in an array that is kept full."""
 _GROUPED_PRODUCT, _MLA_WEIGHT_BYTE, _MLA_TENSOR_BYTE, _VECTOR_INSTRUCTION = 16, 128, 32, 16
 """In those units, for an MLA with some hundreds of multipliers. They only rank steps, so all get the same model."""
-_INSTRUCTIONS_OF_OP = 2
+_INSTRUCTIONS_OF_OP, _WORD_BYTES = 2, 2
 
 _INTERPRETED_PRODUCT, _INTERPRETED_ELEMENT = 2.5e-11, 1.5e-9
 """The order of the seconds that numpy takes for a matrix product's term, and for any other step on an element."""
@@ -107,7 +107,7 @@ class Costs:
         """The time of a layer on an MLA."""
         work = products(op) * _PASSES[precision] * (_GROUPED_PRODUCT if groups_of(op) > 1 else 1)
         weights = sum(room_of(value) for value in op.operands if is_constant(value))
-        weight_bytes = weights * (2 if precision is Precision.INT16 else 1)
+        weight_bytes = weights * (_WORD_BYTES if precision is Precision.INT16 else 1)
         tensor_bytes = sum(map(room_of, activations(op))) * _BYTES[precision]
         return work + weight_bytes * _MLA_WEIGHT_BYTE + tensor_bytes * _MLA_TENSOR_BYTE
 
@@ -117,11 +117,10 @@ class Costs:
             return self.layer_on_mla(op, new) - self.layer_on_mla(op, old)
         if isinstance(op, GatherOp) and is_constant(op.data):
             return room_of(op.data) * (_BYTES[new] - _BYTES[old]) * _MLA_WEIGHT_BYTE
-        instructions = _INSTRUCTIONS_OF_OP * (len(plan.tables[op][1]) + 1) if op in plan.tables else 0
-        return (
-            sum(map(room_of, activations(op))) * _MLA_TENSOR_BYTE
-            + room_of(op.results[0]) * instructions * _VECTOR_INSTRUCTION
-        )
+        if op in plan.tables:  # It becomes a step of its own, whose words are written and read again.
+            instructions = _INSTRUCTIONS_OF_OP * (len(plan.tables[op][1]) + 1)
+            return room_of(op.results[0]) * (instructions * _VECTOR_INSTRUCTION + 2 * _WORD_BYTES * _MLA_TENSOR_BYTE)
+        return sum(map(room_of, activations(op))) * _MLA_TENSOR_BYTE
 
     def quicker_in_float(self, plan: RoundingPlan) -> list[Operation]:
         """Where lookups take a noticeable share of the time: those, and all else that costs nothing in float."""

@@ -141,6 +141,11 @@ class Harm:
         errors -= constant_value(op.inputs[1])
         return fixed.evaluate(x, errors) - rounded.drift.astype(np.float32)
 
+    def in_bytes(self, layer: Operation, plan: RoundingPlan) -> float:
+        """All the harm that a layer does in 8 bits, with that of the scales that others keep from its input."""
+        rounding = self._roundings[layer, 0]
+        return rounding.plain if plan.obstacles(layer.operands[0]) else rounding.equalised
+
     def left_in(self, layer: Operation, precision: Precision) -> float:
         """The harm that a layer does in one of the 16-bit precisions."""
         rounding = self._roundings[layer, 0]

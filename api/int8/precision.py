@@ -286,6 +286,8 @@ class Search:
         steps: list[Step] = []
         for op, harm in shares.items() if self.costs.has_vector_unit else ():
             old, own = choice.get(op, Precision.INT8), list[Step]()
+            if old is Precision.INT8 and can_take_words(op, in_groups=True):
+                harm = self.harm.in_bytes(op, plan)
             for new in self.costs.next_on_mla(op, old, plan):
                 left = 0 if new is Precision.FLOAT else self.harm.left_in(op, new)
                 own.append(Step(op, new, harm - left, self.costs.step_on_mla(op, old, new, plan)))

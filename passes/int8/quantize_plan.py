@@ -6,6 +6,7 @@ rounding, and what follows the last layer is not rounded at all.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from enum import Enum, StrEnum, auto
 from typing import TypeGuard
 
@@ -181,7 +182,9 @@ def role_of(op: Primitive) -> Role | None:
 class RoundingPlan:
     """Chooses `rounded`, the tensors to round, and `integer`, the ops that can then run in integers."""
 
-    def __init__(self, block: Block, quantized: Collection[Operation], kept: Collection[Operation] = ()):
+    def __init__(
+        self, block: Block, quantized: Collection[Operation], kept: Choice | AbstractSet[Operation] = frozenset()
+    ):
         """`quantized` are the layers to quantize, and `kept` any other ops that must stay in float."""
         self._position: dict[Operation | Block, int] = {op: position for position, op in enumerate(block.ops)}
         self._kept = kept
@@ -245,6 +248,9 @@ class RoundingPlan:
     def _work_back_from_layers(self, ops: Sequence[Primitive], quantized: Collection[Operation]) -> None:
         """Makes an op integer if a layer wants its result, directly or through other integer ops."""
         wanted = set(self.rounded)
+        if isinstance(self._kept, Mapping):  # A table can give a layer its 16-bit activations.
+            read = (op.operands[0] for op, precision in self._kept.items() if precision is Precision.INT16X8)
+            wanted.update(value for value in read if value.owner in self.tables)
         for op in reversed(ops):
             if op in self.tables and op.result in wanted:
                 source, inner = self.tables[op]
