@@ -17,6 +17,7 @@ from ..errors import InputError
 from ..runtime.feeds import MASK, Feeds, without_mask
 from ..runtime.manifest import Language
 from ..runtime.model import Model
+from ..runtime.repeater import Repeater
 from ..runtime.state import State
 
 PROMPT, STEP, ENCODE = "prompt", "step", "encode"
@@ -79,7 +80,7 @@ def language_of(model: object) -> Language:
 def _tokens(reader: _Reader, sampler: Sampler, context: int, most: int | None, ends: Collection[int]) -> Iterator[int]:
     state = reader.state
     for _ in count() if most is None else range(most):
-        if reader.length + len(state.pending) > context:
+        if state.sizes[PAST] + len(state.pending) > context:
             return
         token = sampler.choose(reader.read_pending())
         state.pending = [token]
@@ -121,6 +122,9 @@ class _Reader:
         self.state, self._entries = state, model.entries
         self._prompt, self._step = self._entries[PROMPT], self._entries[STEP]
         self._prompt_goes_on = any(dim.name == PAST for dim in self._prompt.manifest.state_dims)
+        self._next_step = Repeater(self._step, state)
+        (self._next_id,) = (ids.reshape(-1) for ids in self._next_step.inputs.values())
+        self._logits = self._next_step.outputs[0].reshape(-1)
         self._most_in_prompt = greatest(self._prompt.inputs[0].sizes[1])
 
     @property
@@ -144,6 +148,11 @@ class _Reader:
     def read_pending(self) -> NDArray[np.float32]:
         """Returns the logits after the last token. If that is interrupted, the rest are still pending."""
         state = self.state
+        if len(state.pending) == 1 and (self._prompt_goes_on or state.sizes[PAST]):
+            self._next_id[0] = state.pending[0]
+            self._next_step()
+            state.pending = []
+            return self._logits
         while True:
             entry, size = self._entry_for(state.pending)
             (logits,) = entry.run({entry.inputs[0].name: np.array([state.pending[:size]], np.int64)}, state=state)

@@ -1,6 +1,7 @@
 """Checking the arrays that a user gives to a model."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -111,6 +112,10 @@ def _is_integer(dtype: np.dtype[Any]) -> bool:
 
 
 def has_shape(array: NDArray[Any], shape: Sequence[int]) -> bool:
-    if array.ndim != len(shape):
-        return False
-    return all(wanted in (size, OPEN_SIZE) for size, wanted in zip(array.shape, shape, strict=True))
+    return _fits(array.shape, tuple(shape))
+
+
+@lru_cache(maxsize=1024)
+def _fits(actual: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    pairs = zip(actual, shape, strict=False)
+    return len(actual) == len(shape) and all(wanted in (size, OPEN_SIZE) for size, wanted in pairs)

@@ -195,6 +195,10 @@ class NativeStep:
         shapes = [shape_at(sizes, values) for sizes, _ in self._results]
         return list(map(_start_of, results, shapes))
 
+    def enter(self, workspace: Workspace, io: bytes) -> None:
+        if self._entry(workspace.address, io):
+            raise self._failure(workspace)
+
     def _failure(self, workspace: Workspace) -> BaseException:
         """Why the function stopped early."""
         if workspace.signals.raised:
@@ -247,6 +251,15 @@ class NativeCode:
         handles_signals = threading.get_ident() == self._main_thread
         workspace.context.next_poll = 0 if handles_signals else math.inf
         return workspace
+
+    def enter(self, function: str, io: bytes) -> None:
+        """Call an entry function that takes no sizes from data, with its pointers ready."""
+        workspace = self.acquire()
+        workspace.context.seconds = None
+        try:
+            self.steps[function].enter(workspace, io)
+        finally:
+            self.release(workspace)
 
     def release(self, workspace: Workspace) -> None:
         """Keep a workspace for the next run, unless its watch for signals is spent."""

@@ -27,7 +27,7 @@ class SizeBinder:
 
     def bind(self, shapes: tuple[Shape, ...], of_state: Mapping[str, int]) -> dict[str, int]:
         """Each dim's value, in the manifest's order. Those that come from data start at their least."""
-        values = self._least | self._checked(shapes, *[of_state[name] for name in self._state_dims])
+        values = self._least | self._checked(shapes, *map(of_state.__getitem__, self._state_dims))
         if SEED.name in values:
             values[SEED.name] = new_seed()
         return values

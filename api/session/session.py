@@ -52,6 +52,8 @@ class InferenceSession:
         self._inputs = [_with_fixed(input, fixed_dims) for input in self._store.interface.inputs]
         self._outputs = [_with_fixed(output, fixed_dims) for output in self._store.interface.outputs]
         self._models: dict[Plan, Model] = {}
+        self._recent: tuple[list[Shape], Model] | None = None
+        """The shapes of the last run that gave all the outputs, and the model that served it."""
         self._compiling = threading.RLock()
         if others := [input for input in self._inputs if input.dtype is None]:
             raise ModelError(f"input {others[0].name!r} is a {others[0].type}, but afe takes only tensors")
@@ -96,6 +98,11 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Feeds, run_options: object = None
     ) -> list[NDArray[Any]]:
         """Compute the named outputs, or all of them, in order."""
+        if output_names is None and (recent := self._recent) is not None and recent[0] == self._shapes(input_feed):
+            try:  # `suppress` would take a tenth of a small model's run.
+                return recent[1].run(input_feed)
+            except SizeError:
+                self._recent = None
         names = self._checked_outputs(output_names)
         shapes = self._shapes(input_feed)
         plan = self._covering(shapes) or self._widen(input_feed, shapes)
@@ -103,6 +110,8 @@ class InferenceSession:
             model = self._model(plan)
             try:
                 results = model.named_results(input_feed)
+                if output_names is None and list(results) == names:
+                    self._recent = shapes, model
                 return [results[name] for name in names]
             except SizeError as error:
                 plan = self._after(error, plan, model, shapes)
@@ -120,7 +129,8 @@ class InferenceSession:
 
     def _shapes(self, feeds: Feeds) -> list[Shape]:
         try:
-            return [np.shape(feeds[input.name]) for input in self._inputs]
+            values: list[Any] = [feeds[input.name] for input in self._inputs]
+            return [value.shape if value.__class__ is np.ndarray else np.shape(value) for value in values]
         except (LookupError, TypeError, ValueError):
             return [array.shape for array in self._conformed(feeds)]
 
@@ -179,6 +189,7 @@ class InferenceSession:
         """Compile a plan, and drop those that it replaces. Exceptions come first, as the others may cover them."""
         with self._compiling:
             self._model(plan)
+            self._recent = None
             plans = [plan, *(other for other in self._store.plans if other.ranges != plan.ranges)]
             exceptions = [other for other in plans if other.is_exception][:KEPT_EXCEPTIONS]
             ranged = [other for other in plans if not other.is_exception][:1]

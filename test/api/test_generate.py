@@ -21,6 +21,7 @@ from support.onnx_text import normal
 from support.oracle import assert_close
 
 CONTEXT = 40
+KINDS = [pytest.param("plain", marks=pytest.mark.slow), "grouped"]
 PROMPT = [5, 17, 8, 30, 4, 21, 9]
 
 
@@ -40,7 +41,7 @@ def built(tmp_path_factory):
     return build
 
 
-@pytest.mark.parametrize("kind", ["plain", "grouped"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_prompts_and_steps_give_onnxruntimes_logits(built, kind):
     folder, model = built(kind)
     oracle, state, interpreted = OrtDecoder(folder), model.new_state(), model.new_state()
@@ -54,7 +55,7 @@ def test_prompts_and_steps_give_onnxruntimes_logits(built, kind):
     assert state.sizes == {"past": CONTEXT}
 
 
-@pytest.mark.parametrize("kind", ["plain", "grouped"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_no_kernel_copies_a_cache_and_a_prompt_has_one_row_of_logits(built, kind):
     _, model = built(kind)
     kernels = {name: [call.kernel for call in entry.manifest.calls] for name, entry in model.entries.items()}
@@ -68,7 +69,7 @@ def test_no_kernel_copies_a_cache_and_a_prompt_has_one_row_of_logits(built, kind
 
 
 def test_greedy_tokens_end_at_the_limit_at_a_stop_or_with_the_context(built):
-    folder, model = built("plain")
+    folder, model = built("grouped")
     expected = OrtDecoder(folder).greedy(PROMPT, CONTEXT - len(PROMPT) + 1)
     assert list(afe.generate(model, PROMPT, stop=[])) == expected
     assert list(afe.generate(model, np.array([PROMPT]), max_tokens=5, stop=[])) == expected[:5]
@@ -114,6 +115,7 @@ def test_bad_input_is_refused_and_the_state_stays_usable(built):
     assert list(afe.generate(model, [], 6, [], state=state)) == OrtDecoder(folder).greedy(PROMPT + first, 6)
 
 
+@pytest.mark.slow
 def test_an_encoder_and_a_merged_decoder_share_one_state(built):
     folder, model = built("merged")
     oracle, state = OrtDecoder(folder), model.new_state()
@@ -123,8 +125,8 @@ def test_an_encoder_and_a_merged_decoder_share_one_state(built):
         oracle.reset(source)
         state.reset()
         assert list(afe.generate(model, prompt, 12, [], source=source, state=state)) == oracle.greedy(prompt, 12)
-    digests = Counter(weight.digest for weight in model.manifest.weights if np.prod(weight.shape) > 4096)
-    assert set(digests.values()) <= {1}
+    digests = Counter(weight.digest for weight in model.manifest.weights if np.prod(weight.shape) >= WIDTH * WIDTH)
+    assert set(digests.values()) == {1}
     with pytest.raises(InputError, match="'features'"):
         afe.generate(model, [3])
 
@@ -171,7 +173,7 @@ def test_samples_follow_their_distribution(settings, weights):
 
 
 def test_the_command_applies_the_template_and_holds_a_conversation(built, capsys, monkeypatch):
-    folder, _ = built("plain")
+    folder, _ = built("grouped")
     command = ["generate", str(folder / "package"), "--max-tokens", "4"]
     asked = [0, 5, 17, END, 1]
     expected = OrtDecoder(folder).greedy(asked, 4, [END])
@@ -206,3 +208,25 @@ def test_the_c_example_gives_onnxruntimes_tokens(tmp_path):
     refused = subprocess.run([program, "4", "-1"], capture_output=True, text=True)
     assert refused.returncode == 1
     assert "vocabulary" in refused.stderr
+
+
+@pytest.mark.slow
+def test_attention_over_a_cache_in_float16_is_close(tmp_path):
+    folder = write_folder(tmp_path, "grouped")
+    model, oracle = afe.compile(folder, context=CONTEXT, cache="float16"), OrtDecoder(folder)
+    state = model.new_state()
+    for ids in (PROMPT * 3, [4], [9], PROMPT):
+        logits = model.entries["step" if len(ids) == 1 else "prompt"].run({"input_ids": [ids]}, state=state)
+        assert_close(logits, [oracle.read(ids)[None, None]], 2e-3)  # float16 has 11 bits
+
+
+def test_streamed_text_waits_for_whole_characters_and_keeps_spaces(built):
+    from tokenizers import Tokenizer, decoders, models
+
+    tokenizer = afe.Tokenizer(built("grouped")[1])
+    pieces = ["\u2581caf", "<0xC3>", "<0xA9>", "\u2581au", "\u2581lait"]
+    tokenizer._tokenizer = Tokenizer(models.WordLevel({piece: id for id, piece in enumerate(pieces)}, pieces[0]))
+    steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer._tokenizer.decoder = decoders.Sequence(steps)
+    assert list(tokenizer.stream(range(5))) == ["caf", "\xe9", " au", " lait"]
+    assert list(tokenizer.stream([4], after=[3])) == [" lait"]

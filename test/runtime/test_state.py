@@ -8,6 +8,8 @@ import pytest
 
 import afe
 from afe.api.compiler import Compilation
+from afe.dialects.common.module import main_function
+from afe.dialects.common.tensors import dtype_of
 from afe.dialects.text import parse_module, print_module
 from afe.errors import InputError, ModelError, SizeError
 from afe.runtime.interpreter import interpret
@@ -69,6 +71,16 @@ def test_a_cache_grows_to_its_room_and_serves_readers_that_need_it_dense(tmp_pat
             model.run({"x": parts[1]}, state=state)
 
 
+def test_a_cache_in_float16_holds_each_number_rounded_once():
+    model = afe.compile(growing(), cache="float16", **GROW_OPTIONS)
+    state, parts = model.new_state(), [normal(2, 3, 4), normal(2, 2, 4)]
+    model.run({"x": parts[0]}, state=state)
+    whole = np.concatenate(parts, 1).astype(np.float16)
+    assert_close(model.run({"x": parts[1]}, state=state), [whole.astype(np.float32).cumsum()])
+    assert_close([state["cache"]], [whole], 0)
+    assert "float16" in model.manifest.notices[0]
+
+
 def test_a_window_that_slides_is_copied_into_its_room():
     text = """g (float[2, new] x, float[2, past] kept) => (float[] y, float[] last) {
       whole = Concat <axis = 1> (kept, x)
@@ -84,14 +96,17 @@ def test_a_window_that_slides_is_copied_into_its_room():
         np.testing.assert_array_equal(state["kept"], kept)
 
 
-def test_the_text_after_each_pass_parses_and_means_the_same():
-    x, cache = normal(2, 2, 4), normal(2, 3, 4)
-    whole = np.concatenate([cache, x], 1)
+@pytest.mark.parametrize("cache", ["float32", "float16"])
+def test_the_text_after_each_pass_parses_and_means_the_same(cache):
+    x, old = (np.round(normal(2, length, 4) * 8) for length in (2, 3))
+    whole = np.concatenate([old, x], 1)
 
     def check(name, module):
-        assert_close(interpret(parse_module(print_module(module)), [x, cache]), [whole.cumsum(), whole])
+        dtype = dtype_of(main_function(module).args[1])
+        outputs = interpret(parse_module(print_module(module)), [x, old.astype(dtype)])
+        assert_close(outputs, [whole.cumsum(), whole.astype(dtype)])
 
-    Compilation(growing(), load_target("host"), after=check, **GROW_OPTIONS).program()
+    Compilation(growing(), load_target("host"), after=check, cache=cache, **GROW_OPTIONS).program()
 
 
 def test_entry_points_share_weights_and_state(tmp_path):
@@ -113,6 +128,7 @@ def test_entry_points_share_weights_and_state(tmp_path):
     }
     afe.compile(entries).save(tmp_path / "package")
     model = afe.load(tmp_path / "package")
+    assert [weight.shape for weight in model.manifest.weights].count(weights.shape) == 1
     state, rows, row = model.new_state(), normal(11, 96), normal(1, 96)
     assert model.run({"x": rows}, state=state) == []
     for run in (model.entries["read"].run, pickle.loads(pickle.dumps(model.entries["read"])).interpret):
@@ -121,6 +137,7 @@ def test_entry_points_share_weights_and_state(tmp_path):
         model.run({"x": rows}, state=afe.compile(parse(SWAP), state=SWAP_STATE).new_state())
 
 
+@pytest.mark.slow
 def test_grouped_attention_on_state_refuses_a_padded_mask():
     model, caches = grouped_decoder(), {f"past_key_values.0.{kind}": f"present.0.{kind}" for kind in ("key", "value")}
     dims = {"batch": 1, "tokens": (1, 4), "past": (0, 8), "total": (1, 8), "head_size": HEAD}
