@@ -238,9 +238,12 @@ DOT = {
   __asm__("vpmaddubsw %3, %2, %1\\n\\tvpmaddwd %4, %1, %1\\n\\tvpaddd %1, %0, %0"
           : "+v"(a), "=&v"(t) : "v"(b), "v"(c), "v"({one}));
   return a;""",
-    "vpmaddubsw_halves": """{0} t;
-  __asm__("vpmaddubsw %3, %2, %1\\n\\tvpaddw %1, %0, %0" : "+v"(a), "=&v"(t) : "v"(b), "v"(c));
-  return a;""",
+    # The addition is C's, so that it vanishes where the sum starts at zero. The empty statement keeps it in its place.
+    "vpmaddubsw_halves": """{1} t;
+  __asm__("vpmaddubsw %2, %1, %0" : "=v"(t) : "v"(b), "v"(c));
+  t += ({1})a;
+  __asm__ volatile("" : "+v"(t));
+  return ({0})t;""",
     "vpmaddwd": """{0} t;
   __asm__("vpmaddwd %3, %2, %1\\n\\tvpaddd %1, %0, %0" : "+v"(a), "=&v"(t) : "v"(b), "v"(c));
   return a;""",
