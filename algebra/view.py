@@ -90,9 +90,12 @@ class View:
 
     def cut(self, lengths: Mapping[int, int]) -> View:
         """The first so many elements along some axes."""
-        view = self.slice([range(lengths.get(axis, length)) for axis, length in enumerate(self.shape)])
-        assert view is not None, "a range from 0 starts with a block"
-        return view
+        shape, axes = list(self.shape), list(self.axes)
+        for axis, length in lengths.items():
+            (_, jump), (block, stride) = axes[axis][0], axes[axis][-1]
+            digits = [(length, stride)] if length <= block else [(ceil_div(length, block), jump), (block, stride)]
+            shape[axis], axes[axis] = length, _merged(digits)
+        return View(tuple(shape), tuple(axes), self.buffer, self.offset, self.line)
 
     def varies(self, axis: int) -> bool:
         """Whether an axis has several elements, and does not just repeat one."""

@@ -7,7 +7,15 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))  # as pytest does, for `support`
 
-from support.rtl import SMALLEST, TARGETS, check_random_layers, check_random_moves, check_rounding, synthesize
+from support.rtl import (
+    SMALLEST,
+    TARGETS,
+    check_random_layers,
+    check_random_moves,
+    check_random_stacks,
+    check_rounding,
+    synthesize,
+)
 
 
 def main():
@@ -19,7 +27,9 @@ def main():
     for name in args.target or TARGETS:
         check_rounding(TARGETS[name])
         for seed in range(args.seeds):
-            runs = [check(TARGETS[name], seed) for check in (check_random_layers, check_random_moves)]
+            runs = [
+                check(TARGETS[name], seed) for check in (check_random_layers, check_random_moves, check_random_stacks)
+            ]
             print(f"{name}, seed {seed}: equal bits in {sum(run.rtl_cycles for run in runs):,} cycles", flush=True)
     if not args.no_synthesis:
         with tempfile.TemporaryDirectory() as folder:

@@ -70,6 +70,10 @@ class TensorAccess:
         return split and split.transpose(self.order)
 
     @cached_property
+    def itemsize(self) -> int:
+        return dtype_of(self.value).itemsize
+
+    @cached_property
     def varies(self) -> tuple[bool, ...]:
         """For each of the five axes, whether the tensor changes along it and is not just repeated."""
         view = self.of_view(View.dense(shape_of(self.value), 1))

@@ -8,7 +8,6 @@ from ...algebra.layer import Window
 from ...algebra.view import View
 from ...dialects.mla.form import RANK, axes_of, is_table
 from .dataflow import LayerStep, MoveStep, StageStep
-from .views import itemsize_of
 
 
 class Cut(NamedTuple):
@@ -42,7 +41,7 @@ class Cut(NamedTuple):
 
 
 def element_bytes(step: StageStep, operand: str) -> int:
-    return step.itemsize if isinstance(step, MoveStep) else itemsize_of(step.form.accesses[operand].value)
+    return step.itemsize if isinstance(step, MoveStep) else step.form.accesses[operand].itemsize
 
 
 def layer_cuts(step: LayerStep) -> list[Cut]:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ...algebra.memory import live_bytes
+from ...algebra.memory import Life, live_bytes
 from ...mapping.accelerator.objective import Objective
 from ...targets.accelerator import Memory
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep, buffer_of
@@ -23,6 +23,8 @@ from .stack_shape import StackShape, UnfusableError
 
 MOST_STEPS = 24
 """In one stack. This keeps the search's time in proportion to the stage's length."""
+SHORT_STEPS = 3
+"""A longer stack neither starts nor ends where much more is live than a step or two before and after."""
 BEAM = 6
 """The sets of tensors on chip that are kept at each place."""
 SHARES = (0.98, 0.92, 0.84, 0.7, 0.5)
@@ -89,6 +91,7 @@ class FusionSearch:
         for buffer in self._homes:
             self._born[plan.tensors[buffer].first].append(buffer)
         self._is_crowded = self._find_crowded()
+        self._is_peak = self._find_peaks()
         self._constants = {step: constants_of(step, self._hardware) for step in samples}
         self._stacks: dict[tuple[int, int], RoughStack | None] = {}
 
@@ -125,6 +128,17 @@ class FusionSearch:
         live = [*live_bytes(list(self._plan.tensors.values())), *[0] * steps]
         return [8 * size > CROWDED * memory.size for size in live[:steps]]
 
+    def _find_peaks(self) -> list[bool]:
+        """For the place before each step, and the end: whether twice the bytes cross it as do near each side."""
+        lives = [Life(x.size, x.first + 1, x.last) for x in self._plan.tensors.values() if x.first < x.last]
+        crossing = [*live_bytes(lives), *[0] * (len(self._plan.steps) + 1)][: len(self._plan.steps) + 1]
+
+        def is_peak(place: int) -> bool:
+            sides = crossing[max(place - 2, 0) : place], crossing[place + 1 : place + 3]
+            return all(2 * min(side, default=crossing[place]) < crossing[place] for side in sides)
+
+        return [is_peak(place) for place in range(len(crossing))]
+
     def _figure(self, cycles: float, energy: float) -> float:
         return self._cycle_weight * cycles + self._energy_weight * energy
 
@@ -135,6 +149,8 @@ class FusionSearch:
             for first in reversed(range(max(last - MOST_STEPS, -1) + 1, last)):
                 if not (self._is_crowded[first] or self._is_crowded[first + 1]):
                     break
+                if last - first >= SHORT_STEPS and (self._is_peak[first] or self._is_peak[last + 1]):
+                    continue
                 if not self._can_fuse(first, last, capacity):
                     break
                 found += [longer for path in paths[first] for longer in self._extend(path, first, last, capacity)]
@@ -271,8 +287,7 @@ class FusionSearch:
         if (left := _left(room, fetches.room)) is None:
             return []
         options = [option for option in stack.whole_rows if _left(left, option.room) is not None]
-        working = sum(self._samples[layer].cycles for layer in shape.layers)
-        if all(option.cycles > STRIPS_FROM * working for option in options):
+        if self._wants_strips(stack, fetches.room):
             options += [option for option in stack.strips if _left(left, option.room) is not None]
         if not options:
             return []
@@ -286,6 +301,12 @@ class FusionSearch:
             if ahead.room:
                 ways.append((_with(costs[place], fetches, fetches.cycles - ahead.cycles), ahead, stripes))
         return ways
+
+    def _wants_strips(self, stack: RoughStack, fetched: Room) -> bool:
+        """Whether stripes of whole rows are slow or too large, even with no whole tensor on chip."""
+        room = {x.name: int(SHARES[1] * x.size / 8) - fetched.get(x.name, 0) for x in self._memories}
+        working = sum(self._samples[layer].cycles for layer in stack.shape.layers)
+        return all(x.cycles > STRIPS_FROM * working or _left(room, x.room) is None for x in stack.whole_rows)
 
     def _arrangement(self, path: _Path | None) -> Arrangement:
         stacks, prefetched, homes = list[Stack](), list[int](), dict(self._fixed)

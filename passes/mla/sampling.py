@@ -173,23 +173,21 @@ class Sampler:
     def _likeliest_plane(self, reader: LayerStep, before: Mapping[LayerStep, Sample]) -> int:
         """By the reader's fetches and the steps of the layers that write the tensor. Returns 0 if none would gain."""
         buffer, figures = reader.views["I"].buffer, dict[int, float]()
-        for plane, cycles in useful_planes(reader, self._hardware):
-            figures[plane] = cycles
-            for writer, sample in before.items():
-                if writer.views["O"].buffer is buffer:
-                    sizes = writer.form.sizes
-                    forced = unrolls(
-                        spatial_in_planes(writer, {_channel_loop(writer): plane}, self._hardware.accelerator)
-                    )
-                    new = prod(ceil_div(sizes[x], extent(forced, x)) for x in ("OX", "G", "K"))
-                    old = prod(ceil_div(sizes[x], sample.unrolled.get(x, 1)) for x in ("OX", "G", "K"))
-                    figures[plane] += sample.cycles * max(new / old - 1, 0)
+        writers = [step for step in before if step.views["O"].buffer is buffer]
+        for plane, cycles in sorted(useful_planes(reader, self._hardware), reverse=True):
+            figures[plane] = cycles + sum(self._loss(writer, before[writer], plane) for writer in writers)
         best = min(figures, key=figures.__getitem__, default=0)
         return best if best and figures[best] < (1 - LEAST_GAIN) * before[reader].cycles else 0
 
-
-def _channel_loop(step: LayerStep) -> str:
-    return "K" if step.form.sizes["K"] > 1 else "G"
+    def _loss(self, writer: LayerStep, sample: Sample, plane: int) -> float:
+        """What a layer loses by unrolling only one plane. Pixels make up for it, if a step takes all of each."""
+        sizes = writer.form.sizes
+        channels = "K" if sizes["K"] > 1 else "G"
+        forced = unrolls(spatial_in_planes(writer, {channels: plane}, self._hardware.accelerator))
+        loops = (channels, "OX") if 1 < sizes["C"] == sample.unrolled.get("C") else (channels,)
+        new = prod(ceil_div(sizes[loop], extent(forced, loop)) for loop in loops)
+        old = prod(ceil_div(sizes[loop], sample.unrolled.get(loop, 1)) for loop in loops)
+        return sample.cycles * max(new / old - 1, 0)
 
 
 @lru_cache(maxsize=32)

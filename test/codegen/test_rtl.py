@@ -17,7 +17,16 @@ from afe.tools.afe import main
 from support import program_path
 from support.accelerators import memory
 from support.mla import StageBuilder, target_with
-from support.rtl import SMALLEST, TARGETS, check_random_layers, check_random_moves, check_rounding, lint, synthesize
+from support.rtl import (
+    SMALLEST,
+    TARGETS,
+    check_random_layers,
+    check_random_moves,
+    check_random_stacks,
+    check_rounding,
+    lint,
+    synthesize,
+)
 
 ACC, SRAM, DRAM = SMALLEST.memories
 FILE = """
@@ -46,6 +55,8 @@ def test_any_legal_mapping_gives_the_same_bits():
     for seed in range(2):
         check_random_layers(TARGETS["uneven"], seed)
     check_random_moves(TARGETS["uneven"], 0)
+    for seed in (0, 2):
+        check_random_stacks(TARGETS["uneven"], seed)
     check_rounding(TARGETS["uneven"])
 
 

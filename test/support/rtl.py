@@ -19,6 +19,7 @@ from afe.targets.dataflow import array_of
 
 from .accelerators import memory
 from .mla import StageBuilder, map_at_random, random_layer, random_move, target_with
+from .stacks import fuse_at_random, random_network
 from .vector import edge_cases, random_program
 
 _ALL = ("I1", "I2", "O")
@@ -125,6 +126,13 @@ def check_random_moves(accelerator, seed):
     layout = rng.choice(["hwc", "hwc16", "tiled:2x2x4", "tiled:3x0x0+cblock"])
     module = build.module(results, target_with(accelerator))
     return _assert_same_bits(build, module, accelerator, tessellate={"*": layout})
+
+
+def check_random_stacks(accelerator, seed):
+    """A network with branches and copies, under random stacks, stripes, planes and prefetches."""
+    build, module = random_network(seed, accelerator)
+    fuse_at_random(random.Random(seed), module, accelerator)
+    return _assert_same_bits(build, module, accelerator)
 
 
 def check_rounding(accelerator):
