@@ -1,10 +1,12 @@
 """`afe map` and the compiler describe one program, and read mapping files alike."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 import pytest
 
+from afe.algebra.nest import Stacking
 from afe.api.compiler import compile_program
 from afe.api.inspection.estimates import stage_estimates
 from afe.api.layers import model_layers
@@ -12,10 +14,13 @@ from afe.api.mapper import map_model
 from afe.dialects.text import parse_module
 from afe.errors import InputError, ModelError
 from afe.mapping import Options
+from afe.targets.rules import Rules
 from afe.targets.target import BUNDLED, load_target
 from support import model_path, shared_path
 from support.flow import SAME, samples, split_model, target_with
+from support.mla import target_with as target_of_accelerator
 from support.networks import classifier, network
+from support.stacks import small_npu
 
 FIXED = '- name: default\n  spatial_mapping: {D1: ["K, 16"], D2: ["C, 16"], D3: [], D4: []}\n'
 
@@ -71,6 +76,36 @@ def test_map_reports_the_compiled_program_and_saves_it(model, target):
     result = assert_one_program(model(), target)
     assert any(mapped.layer.output.home for mapped in result.mapped)
     assert {"C", "D", "K"} <= result.mapped[-1].layer.sizes.keys()
+
+
+def inverted_residual():
+    return network(
+        f"""block (float[1, 4, 24, 16] x) => (float[1, 4, 24, 16] y) {{
+            wide = Conv (x, a)
+            filtered = Conv <group = 32, {SAME[1:-1]}> (wide, b)
+            narrow = Conv (filtered, c)
+            y = Add (narrow, x)
+        }}""",
+        a=(32, 4, 1, 1),
+        b=(32, 1, 3, 3),
+        c=(4, 32, 1, 1),
+    )
+
+
+def test_stacks_are_reported_as_they_are_compiled_and_are_saved():
+    target = replace(target_of_accelerator(small_npu(9000)), rules=Rules(apu_operations_per_cycle=0.1))
+    result = assert_one_program(inverted_residual(), target)
+    assert result.mapped[0].fusion.stack.layers == 3
+    assert "planes: " in Path("saved.yaml").read_text()
+    unfused = map_model(inverted_residual(), target, options=Options(fuse_layers=False))
+    assert unfused.latency_cycles > 1.5 * result.latency_cycles
+
+    Path("stack.yaml").write_text("- {name: /wide, stack: {layers: 2, rows: 1}}")
+    assert [x.fusion.stack for x in map_model(inverted_residual(), target, "stack.yaml").mapped] == [
+        Stacking(2, 1),
+        None,
+        None,
+    ]
 
 
 @pytest.mark.slow
