@@ -50,13 +50,19 @@ class Stacking:
     """A layer and those after it run together, a stripe at a time."""
 
     layers: int
-    rows: int
+    rows: int = 0
     """Of the last layer, in one stripe."""
     columns: int = 0
     """Of the last layer, in one strip. With 0, a stripe has whole rows."""
+    channels: int = 0
+    """In one stripe, if the stack is cut along its channels. It then has no `rows`."""
     copies_before: int = 0
     """How many of the copies just before the first layer belong to the stack. Those between its layers all do."""
     copies_after: int = 0
+
+    @property
+    def is_valid(self) -> bool:
+        return self.layers > 0 and (self.rows > 0) != (self.channels > 0)
 
     def stated(self) -> dict[str, int]:
         """The fields that are not 0."""

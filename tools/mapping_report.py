@@ -101,6 +101,8 @@ def _stack_lines(result: ModelMapping) -> list[str]:
         if isinstance(mapped, MappedLayer) and (stack := mapped.fusion.stack):
             first, last = (printable(result.layers[place + n].layer.name) for n in (0, stack.layers - 1))
             stripe = counted(stack.rows, "row") + (f" of {counted(stack.columns, 'column')}" if stack.columns else "")
+            if stack.channels:
+                stripe = counted(stack.channels, "channel")
             lines.append(f"Fused, {stripe} at a time: {counted(stack.layers, 'layer')} from {first} to {last}")
     return lines
 

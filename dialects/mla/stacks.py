@@ -11,7 +11,7 @@ from ..common.numbers import Setting
 
 @irdl_attr_definition
 class StackAttr(Setting):
-    """The stack that starts with a layer. `columns`, `copies_before` and `copies_after` are 0 if left out.
+    """The stack that starts with a layer. What is left out is 0.
 
     [layers 3, rows 4, columns 64]
     """
@@ -28,9 +28,9 @@ class StackAttr(Setting):
             return name, parser.parse_integer(allow_negative=False)
 
         given = dict(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parse_field))
-        if not given.get("layers") or not given.get("rows"):
-            parser.raise_error("a stack needs layers and rows, both above 0")
-        return Stacking(**given)
+        if not (stacking := Stacking(**{"layers": 0, **given})).is_valid:
+            parser.raise_error("a stack needs layers, and either rows or channels")
+        return stacking
 
     def format_bare(self) -> str:
         return f"[{', '.join(f'{name} {value}' for name, value in self.data.stated().items())}]"

@@ -65,8 +65,9 @@ _Count = Annotated[int, Field(ge=0, le=1 << 24)]
 
 class StackSection(YamlSection):
     layers: Annotated[_Count, Field(ge=1)]
-    rows: Annotated[_Count, Field(ge=1)]
+    rows: _Count = 0
     columns: _Count = 0
+    channels: _Count = 0
     copies_before: _Count = 0
     copies_after: _Count = 0
 
@@ -158,6 +159,8 @@ def _request(entry: EntrySection, document: Document, index: int) -> Request:
         temporal = TemporalMapping(loops, entry.memory_boundaries)
     origin = f"{document.path}:{document.line([index])}"
     stack = None if entry.stack is None else Stacking(**entry.stack.model_dump())
+    if stack and not stack.is_valid:
+        raise document.error([index, "stack"], "expected either rows or channels, as in {layers: 3, rows: 4}")
     fusion = Fusion(stack, tuple(entry.resident or ()), entry.prefetch, entry.planes)
     return Request(spatial, hints, pins, temporal, {str(name): role for name, role in links.items()}, origin, fusion)
 

@@ -112,7 +112,8 @@ class Mapper:
     def map(self, layer: Layer, request: Request | None = None) -> MappedLayer:
         """Raises `MappingError`, with the layer's name and the reason, if it has no mapping."""
         request = request or Request()
-        if layer.vector is not None and not (request.temporal and set(request.spatial) <= {LANES}):
+        is_for_lanes = LANES in request.spatial or (request.temporal and not request.spatial)
+        if layer.vector is not None and not is_for_lanes:
             request = Request()  # What is asked of the array does not bind the vector unit.
         inputs = tuple(replace(x, role=request.roles.get(x.name, x.role)) for x in layer.inputs)
         layer = replace(layer, inputs=inputs)
@@ -150,7 +151,7 @@ class Mapper:
 
     def _search(self, layer: Layer, request: Request) -> Found:
         if layer.vector is not None:
-            return self._search_under(layer, lanes_for(layer, self.accelerator)).full()
+            return self._search_under(layer, request.spatial or lanes_for(layer, self.accelerator)).full()
         return self._best_among(self._finalists(layer, request), request)
 
     def _note_free_wiring(

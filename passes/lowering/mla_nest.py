@@ -4,7 +4,7 @@ Every link has a queue for each way, and every buffer an event that passes it be
 queue that empties it. So the loops need no prologue to fetch ahead: a queue runs on as far as its waits allow.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
@@ -52,7 +52,9 @@ class TileLevel:
 class LayerNest:
     """Builds the loops and commands of one layer, from the outside in."""
 
-    def __init__(self, commands: CommandBuilder, step: LayerStep):
+    def __init__(self, commands: CommandBuilder, step: LayerStep, offsets: Mapping[str, Index] | None = None):
+        """`offsets` are added to the addresses of some operands' views."""
+        self._offsets = offsets or {}
         self.commands, self.build, plan = commands, commands.build, commands.plan
         self.stated, self.form = StatedLayer(step), step.form
         self.layer, self.loops = self.stated.layer, self.stated.loops
@@ -124,7 +126,8 @@ class LayerNest:
         if operand in self.layer.extras:  # One element stands for an axis along which it is repeated.
             lengths = (length if varies else 1 for length, varies in zip(view.shape, access.varies, strict=True))
             view = replace(view, shape=tuple(lengths))
-        return self.commands.whole(view, dtype_of(access.value), self._role(operand), is_home=True)
+        offset = self._offsets.get(operand.name, 0)
+        return self.commands.whole(view, dtype_of(access.value), self._role(operand), is_home=True, offset=offset)
 
     def _holds_sums(self, memory: Memory) -> bool:
         """Whether the output is still unfinished in one of its memories."""

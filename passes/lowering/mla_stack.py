@@ -44,7 +44,7 @@ class StackNest:
         for task in self.stack.tasks(strips.first, stripes.first, self.plan.fetched):
             with self.build.located(task.step.op.location):
                 if isinstance(task.step, LayerStep):
-                    self._lower_layer(task, task.step)
+                    self._lower_layer(task, task.step, counters[-1])
                 else:
                     self._wait(task.queue, task.waits)
                     self._lower_transfer(task, task.step, counters)
@@ -61,9 +61,9 @@ class StackNest:
         for event in events:
             self.commands.signal(queue, self._event(event))
 
-    def _lower_layer(self, task: StackTask, piece: LayerStep) -> None:
+    def _lower_layer(self, task: StackTask, piece: LayerStep, stripe: Index) -> None:
         """Below the stack's memory a layer has transfers of its own, which start and end with it."""
-        nest = LayerNest(self.commands, piece)
+        nest = LayerNest(self.commands, piece, {operand: stripe * shift for operand, shift in task.shifts.items()})
         for queue in (task.queue, *nest.transfer_queues):
             self._wait(queue, task.waits)
         nest.lower()

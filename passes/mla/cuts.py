@@ -44,6 +44,11 @@ def element_bytes(step: StageStep, operand: str) -> int:
     return step.itemsize if isinstance(step, MoveStep) else step.form.accesses[operand].itemsize
 
 
+def has_heads(step: LayerStep) -> bool:
+    """Whether it is a product with a matrix of weights for each of a batch, which so changes with the stripe."""
+    return "G" in step.form.hardware_loops.values()
+
+
 def layer_cuts(step: LayerStep) -> list[Cut]:
     """A layer's long loops over pixels, the outermost first. A batch of matrices, as attention's heads, is one."""
     form = step.form

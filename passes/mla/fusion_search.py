@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ...algebra.memory import Life, live_bytes
 from ...mapping.accelerator.objective import Objective
 from ...targets.accelerator import Memory
+from .channel_shape import ChannelShape, channel_cut
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep, buffer_of
 from .plan import Homes, StagePlan, constants_of
 from .pricing import Move
@@ -24,7 +25,7 @@ from .stack_shape import StackShape, UnfusableError
 MOST_STEPS = 24
 """In one stack. This keeps the search's time in proportion to the stage's length."""
 SHORT_STEPS = 3
-"""A longer stack neither starts nor ends where much more is live than a step or two before and after."""
+"""A longer stack is not cut by channels, and neither starts nor ends at a peak of the bytes that are live."""
 BEAM = 6
 """The sets of tensors on chip that are kept at each place."""
 SHARES = (0.98, 0.92, 0.84, 0.7, 0.5)
@@ -93,7 +94,7 @@ class FusionSearch:
         self._is_crowded = self._find_crowded()
         self._is_peak = self._find_peaks()
         self._constants = {step: constants_of(step, self._hardware) for step in samples}
-        self._stacks: dict[tuple[int, int], RoughStack | None] = {}
+        self._stacks: dict[tuple[int, int, type[StackShape]], RoughStack | None] = {}
 
         weights = self._fetches([(step, name) for step, names in self._constants.items() for name in names])
         cycles = sum(sample.cycles for sample in samples.values()) + weights.cycles
@@ -145,7 +146,7 @@ class FusionSearch:
     def _best_path(self, capacity: Room) -> _Path | None:
         paths = [[_Path(0, frozenset(), {}, 0)]]
         for last in range(len(self._plan.steps)):
-            found = [longer for path in paths[last] for longer in self._extend(path, last, last, capacity)]
+            found = [longer for path in paths[last] for longer in self._extend(path, self._plan.steps[last], capacity)]
             for first in reversed(range(max(last - MOST_STEPS, -1) + 1, last)):
                 if not (self._is_crowded[first] or self._is_crowded[first + 1]):
                     break
@@ -153,7 +154,16 @@ class FusionSearch:
                     continue
                 if not self._can_fuse(first, last, capacity):
                     break
-                found += [longer for path in paths[first] for longer in self._extend(path, first, last, capacity)]
+                if stack := self._rough_stack(first, last, StackShape):
+                    found += [longer for path in paths[first] for longer in self._extend(path, stack, capacity)]
+            for first in reversed(range(max(last - SHORT_STEPS, -1) + 1, last)):
+                if (
+                    not self._follows_channels(self._plan.steps[first + 1])
+                    or self._plan.steps[first] not in self._samples
+                ):
+                    break
+                if stack := self._rough_stack(first, last, ChannelShape):
+                    found += [longer for path in paths[first] for longer in self._extend(path, stack, capacity)]
             paths.append(self._pruned(found))
         return min(paths[-1], key=lambda path: path.figure, default=None)
 
@@ -165,6 +175,10 @@ class FusionSearch:
             return False
         weights = self._fetches([(layer, name) for layer in layers for name in self._constants[layer]])
         return _left(capacity, weights.room) is not None
+
+    def _follows_channels(self, step: StageStep) -> bool:
+        """Whether a layer works on each channel alone."""
+        return step in self._samples and (cut := channel_cut(step)) is not None and cut.loop == "G"
 
     def _pruned(self, paths: list[_Path]) -> list[_Path]:
         """For each of the best sets of tensors on chip: the best path, and the best if idle time is used."""
@@ -184,8 +198,9 @@ class FusionSearch:
                 kept += [alike[0]] if other is alike[0] else [alike[0], other]
         return kept
 
-    def _extend(self, path: _Path, first: int, last: int, capacity: Room) -> Iterator[_Path]:
-        """The ways to go on with one group, from one step to another."""
+    def _extend(self, path: _Path, group: RoughStack | StageStep, capacity: Room) -> Iterator[_Path]:
+        """The ways to go on with one group."""
+        first, last = (group.shape.first, group.shape.last) if isinstance(group, RoughStack) else (group.number,) * 2
         lives = self._plan.tensors
         born = [x for step in range(first, last + 1) for x in self._born[step] if first == last or lives[x].last > last]
         forced = [buffer for buffer in born if buffer in self._fixed]
@@ -198,8 +213,12 @@ class FusionSearch:
             if min(room.values(), default=0) < 0 and count:
                 return
             after = frozenset(buffer for buffer in on_chip if lives[buffer].last > last)
-            ways = self._alone(self._plan.steps[first], on_chip, room) if first == last else ()
-            for rough, ahead, stripes in ways or self._fused(first, last, on_chip, room):
+            ways = (
+                self._fused(group, on_chip, room)
+                if isinstance(group, RoughStack)
+                else self._alone(group, on_chip, room)
+            )
+            for rough, ahead, stripes in ways:
                 if ahead and _left(path.spare, ahead.room) is None:
                     continue
                 waits = max(ahead.cycles - path.idle, 0) if ahead else 0
@@ -261,21 +280,18 @@ class FusionSearch:
         latency = len(moves) * hardware.accelerator.latency(hardware.top)
         return Rough(max(sample.cycles, moving) + first_tile + latency, sample.energy + energy, moving, taken)
 
-    def _rough_stack(self, first: int, last: int) -> RoughStack | None:
-        if (first, last) not in self._stacks:
+    def _rough_stack(self, first: int, last: int, kind: type[StackShape]) -> RoughStack | None:
+        if (key := (first, last, kind)) not in self._stacks:
             try:
-                shape = StackShape(self._plan.uses, first, last, self._hardware)
-                StackQueues(shape)
-                self._stacks[first, last] = RoughStack(shape, self._samples, self._transfers)
+                shape = kind(self._plan.uses, first, last, self._hardware)
+                StackQueues(shape)  # which refuses a stack that has too few events
+                self._stacks[key] = RoughStack(shape, self._samples, self._transfers)
             except UnfusableError:
-                self._stacks[first, last] = None
-        return self._stacks[first, last]
+                self._stacks[key] = None
+        return self._stacks[key]
 
-    def _fused(self, first: int, last: int, on_chip: frozenset[StageBuffer], room: Room) -> list[_Way]:
+    def _fused(self, stack: RoughStack, on_chip: frozenset[StageBuffer], room: Room) -> list[_Way]:
         """A stack, with the best stripes that fit and with the smallest that are nearly as good."""
-        stack = self._rough_stack(first, last) if first < last else None
-        if stack is None:
-            return []
         shape, resident = stack.shape, self._hardware.resident
         whole = [
             (x.member.step, x.operand) for x in shape.whole if x.view.buffer not in on_chip and resident(x.operand)

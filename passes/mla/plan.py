@@ -21,7 +21,8 @@ from ...mapping.accelerator.cost.beats import axis_loops
 from ...mapping.accelerator.search import Fusion
 from ...mapping.accelerator.stored import from_schedule
 from ...targets.accelerator import Memory
-from .cuts import element_bytes, layer_cuts
+from .channel_shape import ChannelShape
+from .cuts import element_bytes, has_heads, layer_cuts
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep, buffer_of, stage_steps
 from .hardware import Hardware
 from .planes import packed, packing_loop, planes_for, views_in
@@ -145,10 +146,10 @@ class StagePlan:
                 first, last = step.number - stacking.copies_before, layers[-1].number + stacking.copies_after
                 if first <= (stacks[-1].shape.last if stacks else -1) or last >= len(self.steps):
                     raise UnfusableError("it overlaps the stack before it, or an end of the stage")
-                shape = StackShape(self.uses, first, last, self.hardware)
+                shape = (ChannelShape if stacking.channels else StackShape)(self.uses, first, last, self.hardware)
                 if len(shape.layers) != stacking.layers:
                     raise UnfusableError(f"its steps have {len(shape.layers)} layers, and not {stacking.layers}")
-                stacks.append(Stack(shape, stacking.rows, stacking.columns))
+                stacks.append(Stack(shape, stacking.rows or stacking.channels, stacking.columns))
             except UnfusableError as error:
                 raise MappingError(f"the stack that starts with {name_of(step.op)} cannot be built: {error}") from None
         return stacks
@@ -265,7 +266,8 @@ class StagePlan:
             return Fusion(resident=resident, planes=planes)
         copies = step.number - shape.first, shape.last - layers[-1].number
         is_prefetched = any(layer.number in self.prefetched for layer in layers)
-        return Fusion(Stacking(len(layers), stack.rows, stack.columns, *copies), resident, is_prefetched, planes)
+        rows, channels = (0, stack.rows) if shape.by_channels else (stack.rows, 0)
+        return Fusion(Stacking(len(layers), rows, stack.columns, channels, *copies), resident, is_prefetched, planes)
 
     def placed(self, step: LayerStep) -> LayerStep:
         """A layer on its own, with the copies on chip in place of the constants that are fetched ahead."""
@@ -359,6 +361,7 @@ def on_chip(layer: Layer, step: LayerStep, hardware: Hardware) -> Layer:
     views = dict(step.views)
     for operand, view in views.items():
         is_staged = buffer_of(view).value is not None or (any(view.blocks) and not view.line)
+        is_staged |= operand == "W" and has_heads(step)
         if is_staged and homes[operand] is not hardware.top:
             views[operand] = View.dense(view.distinct().shape, element_bytes(step, operand)).broadcast(view.shape)
     reserved = {(memory.name, ANY_ROOM) for memory in homes.values() if memory is not hardware.top}

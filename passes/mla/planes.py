@@ -16,9 +16,10 @@ from ...algebra.vector import even_part
 from ...algebra.view import Digits, View
 from ...dialects.mla.form import RANK, axes_of
 from ...errors import MappingError
+from ...mapping.accelerator.cost.vector import LANES
 from ...targets.accelerator import Accelerator
 from ...targets.dataflow import array_of
-from .cuts import element_bytes, layer_cuts
+from .cuts import element_bytes, has_heads
 from .dataflow import LayerStep, StageStep
 from .hardware import Hardware
 
@@ -87,7 +88,7 @@ def packing_loop(step: LayerStep, hardware: Hardware) -> str | None:
     """
     long = [loop for loop in ("G", "K") if step.form.sizes[loop] > 1]
     is_direct = len(hardware.spanning("W")) == 2 and array_of(hardware.accelerator) is not None
-    if "W" not in step.views or not is_direct or len(long) != 1 or any(x.loop == "G" for x in layer_cuts(step)):
+    if "W" not in step.views or not is_direct or len(long) != 1 or has_heads(step):
         return None
     return long[0] if step.views["W"].varies(axes_of("W").index(long[0])) else None
 
@@ -120,7 +121,12 @@ def views_in(planes: Planes, step: StageStep, views: Mapping[str, View], buffer:
         moved[operand] = view
         if isinstance(step, LayerStep) and any(view.blocks):
             has_one_channel_axis = sum(view.shape[axis] > 1 for axis in _CHANNEL_AXES) == 1
-            if step.form.program or operand == "W" or any(view.blocks[:3]) or not has_one_channel_axis:
+            if (
+                (step.form.layer.vector and step.form.layer.vector.reduces)
+                or operand == "W"
+                or any(view.blocks[:3])
+                or not has_one_channel_axis
+            ):
                 return None
     return moved
 
@@ -157,6 +163,9 @@ def useful_planes(step: LayerStep, hardware: Hardware) -> Iterator[tuple[int, fl
 def spatial_in_planes(step: LayerStep, required: Mapping[str, int], accelerator: Accelerator) -> SpatialMapping:
     """The axes of the array that follow from some unrolls. Pixels fill the columns that the channels leave."""
     array, sizes = array_of(accelerator), step.form.sizes
+    if step.form.program and accelerator.vector_unit:
+        plane = required.get("G", 1)
+        return {LANES: {"G": plane, "OX": even_part(sizes["OX"], max(accelerator.vector_unit.lanes // plane, 1))}}
     if array is None or array.row_axis is None:
         raise MappingError("only an array of columns with adder trees can step through planes")
     (column_axis,) = (axis for axis, _ in accelerator.axes if axis != array.row_axis)

@@ -4,15 +4,17 @@ They rest on one real search for each layer, of a sample of its rows with all op
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from math import prod
 from typing import NamedTuple
 
 from ...algebra.rounding import ceil_div
 from ...algebra.view import View
 from ...targets.accelerator import Memory
-from ...targets.dataflow import array_of
+from ...targets.dataflow import COPY_CYCLES, array_of
 from .cuts import element_bytes
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep, buffer_of
 from .hardware import Hardware
@@ -23,6 +25,7 @@ from .stack import buffer_bytes
 from .stack_shape import Member, StackShape
 
 ROW_SCALES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096)
+CHANNEL_SCALES = (1, 2, 4, 8, 16)
 STRIP_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32)
 
 Room = dict[str, int]
@@ -99,11 +102,19 @@ class RoughStack:
         scales = sorted({ceil_div(cut.size, count * rate) for count in STRIP_COUNTS if count * rate <= cut.size})
         return [option for scale in scales for option in self._options(scale)]
 
+    def _scales(self) -> Sequence[int]:
+        """Channels go in whole steps of the first layer. A depthwise layer was sampled on planes of one such step."""
+        if not self.shape.by_channels:
+            return ROW_SCALES
+        first = next(member for member in self.shape.members if isinstance(member.step, LayerStep))
+        unrolled = self._samples[self.shape.layers[0]].unrolled[first.rows.loop]
+        return [unrolled] if first.step.views["O"].line else [unrolled * scale for scale in CHANNEL_SCALES]
+
     def _options(self, column_scale: int) -> Iterator[StripeOption]:
         """Ever taller stripes, until one is the whole strip, or is too large for its memory."""
         shape = self.shape
         main, rate = shape.members[shape.main], shape.rows.members[shape.main].rate
-        for scale in ROW_SCALES:
+        for scale in self._scales():
             room = Counter[str]()
             for tensor, size in zip(shape.tensors, buffer_bytes(shape, scale, column_scale), strict=True):
                 room[tensor.memory.name] += tensor.buffers * size
@@ -121,7 +132,7 @@ class RoughStack:
         strips = ceil_div(main.columns.size, main_columns) if main.columns and main_columns else 1
         stripes = shape.frames * strips * ceil_div(main.rows.size, main_rows)
         cycles = energy = 0.0
-        reloads = 1.0
+        reloads, turns = 1.0, list[tuple[bool, float]]()
         for place, member in enumerate(shape.members):
             width, overlap = 0, 1.0
             if columns and member.columns:
@@ -131,13 +142,17 @@ class RoughStack:
                 sample, height = self._samples[member.step], row_scale * shape.rows.members[place].rate
                 growth = sample.excess(member.rows, min(height, member.rows.size), max(member.rows.size / height, 1))
                 growth *= sample.excess(member.columns, width, strips) if width and member.columns else 1
-                cycles += (sample.cycles - sample.fixed_cycles) * growth + stripes * sample.fixed_cycles
+                own = (sample.cycles - sample.fixed_cycles) * growth + stripes * sample.fixed_cycles
+                turns.append((member.step.form.program is not None, own))
                 energy += sample.energy * growth
             elif member.kind == "copy":
                 copy = self._transfers.of_move(member.step, {"O": self._memory, "I": self._memory})
                 cycles, energy = cycles + overlap * copy.cycles, energy + overlap * copy.energy
             elif member.kind == "load":
                 reloads = max(reloads, overlap)
+        by_unit = [sum(own for _, own in alike) for _, alike in groupby(turns, lambda turn: turn[0])]
+        # If the array and the vector unit take only one turn each in a stripe, they work on different stripes at once.
+        cycles += max(by_unit) + min(by_unit) / stripes if len(by_unit) == 2 else sum(by_unit)
         sizes = zip(buffer_bytes(shape, row_scale, column_scale), shape.rows.tensors, shape.rows.kept, strict=True)
         halo_bytes = sum(size * len(kept) / pace.extent(row_scale) for size, pace, kept in sizes)
         halo_beats = stripes * 8 * halo_bytes / min(port.bandwidth_max for port in self._memory.ports)
@@ -153,27 +168,36 @@ class RoughStack:
         operand = "I" if member.kind == "load" else "O"
         return buffer_of(member.views[operand]), operand
 
+    def _as_run(self, transfer: MoveStep, outside: str) -> MoveStep:
+        """A load or a store with the layout that its buffer will have."""
+        if not self.shape.by_channels:
+            return transfer
+        dense = View.dense(transfer.views["O"].shape, transfer.itemsize)
+        return replace(transfer, views={"O": dense, "I": dense, outside: transfer.views[outside]})
+
     def costs(self, options: list[StripeOption], on_chip: Collection[StageBuffer]) -> list[Rough]:
         """Given the tensors that are whole on chip."""
-        loading = storing = local = energy = 0.0
+        loading = storing = local = energy = latency = 0.0
+        top_latency = self._hardware.accelerator.latency(self._hardware.top) + COPY_CYCLES
         for member in self.shape.members:
             if member.kind in ("load", "store") and isinstance(member.step, MoveStep):
                 buffer, operand = self._outside(member)
                 homes = {"O": self._memory, "I": self._memory}
                 if buffer not in on_chip:
                     homes[operand] = self._hardware.top
-                move = self._transfers.of_move(member.step, homes)
+                move = self._transfers.of_move(self._as_run(member.step, operand), homes)
                 energy += move.energy
                 if buffer in on_chip:
                     local += move.cycles
                 elif member.kind == "load":
-                    loading += move.cycles
+                    loading, latency = loading + move.cycles, latency + top_latency
                 else:
                     storing += move.cycles
         costs: list[Rough] = []
         for option in options:
             working, moving = option.cycles + local, loading * option.reloads + storing
-            cycles = max(working, moving) + min(working, moving) / option.stripes
+            cycles = max(working, moving, loading * option.reloads + latency * option.stripes)
+            cycles += min(working, moving) / option.stripes
             costs.append(Rough(cycles, option.energy + energy * option.reloads, moving, option.room))
         return costs
 

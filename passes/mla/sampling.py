@@ -67,7 +67,8 @@ class Sample:
 
     def excess(self, cut: Cut, length: int, parts: float) -> float:
         """How many times the work grows if a loop runs as so many parts of this length."""
-        return max(parts * ceil_div(length, self.unrolled[cut.loop]) / self.steps[cut.loop], 1)
+        unrolled = self.unrolled[cut.loop]
+        return max(parts * ceil_div(length, unrolled) / ceil_div(cut.size, unrolled), 1)
 
 
 @dataclass(frozen=True)

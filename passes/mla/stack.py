@@ -7,7 +7,7 @@ each stripe first moves the rows that it keeps to the start of their buffer.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, groupby
 from typing import Literal, NamedTuple
@@ -17,7 +17,7 @@ from ...algebra.view import View
 from ...dialects.mla.commands import ARRAY, EVENTS, VECTOR
 from ...mapping.accelerator.fusion.commands import Event
 from ...mapping.accelerator.fusion.pacing import Pace, clipped
-from .cuts import Cut, cut_views, layer_piece
+from .cuts import Cut, cut_views, element_bytes, layer_piece
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep
 from .stack_shape import Member, MemberKind, RollingTensor, StackShape, UnfusableError
 
@@ -54,6 +54,8 @@ class StackTask:
     """All of the tensor that a load or a store moves a box of."""
     advances: tuple[Advance | None, ...] = ()
     """For the frames, the strips and the stripes."""
+    shifts: Mapping[str, int] = field(default_factory=dict[str, int])
+    """The bytes by which a layer's place in some whole operands moves on with each stripe."""
 
 
 class StackQueues:
@@ -149,7 +151,10 @@ def _box_key(cut: Cut, pace: Pace, step: int, scale: int) -> Hashable:
 
 
 class Stack:
-    """`rows` and `columns` are those of the last layer in one stripe. Without `columns`, a stripe has whole rows."""
+    """`rows` and `columns` are those of the last layer in one stripe. Without `columns`, a stripe has whole rows.
+
+    If the shape is cut by channels, `rows` counts those.
+    """
 
     def __init__(self, shape: StackShape, rows: int, columns: int = 0):
         self.shape, self.rows, self.columns = shape, rows, columns
@@ -245,19 +250,24 @@ class Stack:
             return None
 
         number, touched = member.step.number, dict[RollingTensor, bool]()
-        views = cut_views(member.views, box)
+        views, shifts = cut_views(member.views, box), dict[str, int]()
         for operand, view in views.items():
             if isinstance(tensor := view.buffer, RollingTensor):
                 touched[tensor] = touched.get(tensor, False) or operand == "O"
                 views[operand] = self._in_buffer(member, operand, view, (strip, columns), (stripe, rows))
-            elif member.kind in ("layer", "copy") and (number, operand) in fetched:
-                views |= cut_views({operand: fetched[number, operand]}, box)
+            elif member.kind == "layer":
+                whole = fetched.get((number, operand), member.views[operand])
+                views |= cut_views({operand: whole}, box)
+                if member.moves_along(member.rows, operand):
+                    stride = whole.strides[member.rows.axes[operand]]
+                    views[operand] = replace(views[operand], offset=whole.offset + rows.start * stride)
+                    shifts[operand] = self._row_scale * row_pace.rate * stride
         queue = self.queues.of(member)
         waits, signals = self.queues.order(queue, touched)
         if isinstance(member.step, LayerStep):
             step = layer_piece(member.step, box, views)
             waits += (self.queues.fetched[number], *self.queues.lower_memories)
-            return StackTask("layer", step, queue, waits, signals + self.queues.lower_memories)
+            return StackTask("layer", step, queue, waits, signals + self.queues.lower_memories, shifts=shifts)
         task = StackTask(member.kind, replace(member.step, views=views), queue, waits, signals)
         if member.kind == "copy":
             return task
@@ -270,6 +280,9 @@ class Stack:
         """Where a box of an operand lies in its buffer. `view` has the box's lengths, and the tensor's pitch."""
         tensor, whole = view.buffer, member.views[operand]
         assert isinstance(tensor, RollingTensor)
+        if self.shape.by_channels:
+            dense = View.dense(view.distinct().shape, element_bytes(member.step, operand), self.buffers[tensor])
+            return dense.broadcast(view.shape)
         number, old_line, lines_in_row = self._numbers[tensor], tensor.line_bytes, tensor.row_bytes // tensor.line_bytes
 
         def start_along(cut: Cut, indices: range) -> int:

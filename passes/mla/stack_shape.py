@@ -36,7 +36,7 @@ class RollingTensor:
 
     memory: Memory
     buffers: int
-    """2 if it is only loaded or only stored, so that DMA can work on one stripe while a layer works on another."""
+    """2 if it is only loaded, or has no halo and several units use it. Each can then work on a stripe of its own."""
     row_bytes: int = 0
     line_bytes: int = 0
     """Of a row of one plane. Without planes, that is the row."""
@@ -111,6 +111,8 @@ class StageUses:
 class StackShape:
     """Raises `UnfusableError` if the steps from `first` to `last` cannot run a stripe at a time."""
 
+    by_channels = False
+
     def __init__(self, uses: StageUses, first: int, last: int, hardware: Hardware):
         self._uses, self.hardware, self.first, self.last = uses, hardware, first, last
         self.steps = uses.steps[first : last + 1]
@@ -133,6 +135,9 @@ class StackShape:
         if rows is None:
             raise UnfusableError("its steps do not pass through their tensors' rows together")
         self.rows: Pacing = rows
+        for (tensor, own), kept in zip(self.tensors.items(), rows.kept, strict=True):
+            if not kept and len({_unit_of(use.member) for use in own}) > 1:
+                tensor.buffers = 2
 
     @cached_property
     def columns(self) -> Pacing | None:
@@ -198,17 +203,16 @@ class StackShape:
         reaches = [use.member.reach(use.operand) for use in uses]
         reach = range(min(x.start for x in reaches), max(x.stop for x in reaches))
         first_user = min((use.member for use in uses), key=self.members.index)
-        writers = [use.member for use in uses if use.operand == "O"]
+        writers = [use for use in uses if use.operand == "O"]
         for step in self._uses.writers[buffer]:
             if step.number < self.first and _overlap(step.views["O"].reach(element_bytes(step, "O")), reach):
                 earlier = self._member(step)
                 load = _transfer("load", earlier, "O", earlier.views["O"], earlier.views["O"], first_user.step.number)
                 self.members.insert(self.members.index(first_user), load)
                 uses.append(Use(load, "O"))
-        for writer in writers if self._is_needed_later(buffer) else ():
-            store = _transfer("store", writer, "O", writer.views["O"], writer.views["O"], writer.step.number)
-            self.members.insert(self.members.index(writer) + 1, store)
-            uses.append(Use(store, "I"))
+        self.tensors[tensor] = uses
+        for writer in writers:
+            self._add_store(writer, writer.view, writer.view, tensor)
         if any((any(use.view.blocks) and not use.view.line) or min(use.view.strides) < 0 for use in uses):
             raise UnfusableError("a tensor between its steps lies in blocks, or backwards")
         start = min(use.view.offset for use in uses)
@@ -218,7 +222,6 @@ class StackShape:
             apart = {_stride(use, use.member.frames) for use in uses}
             if len(apart) > 1 or max(_frame_reach(use).stop for use in uses) > min(apart):
                 raise UnfusableError("its steps do not agree on what an image is")
-        self.tensors[tensor] = uses
 
     def _is_needed_later(self, buffer: StageBuffer) -> bool:
         return buffer.value is not None or self._uses.last_read.get(buffer, 0) > self.last
@@ -239,7 +242,7 @@ class StackShape:
                 use = Use(member, operand)
                 if isinstance(use.view.buffer, RollingTensor):
                     continue
-                if not member.moves_along(member.rows, operand):
+                if self._is_whole(use):
                     if member.moves_along(member.frames, operand):
                         raise UnfusableError("an operand changes from image to image, but not from row to row")
                     self.whole.append(use)
@@ -254,27 +257,38 @@ class StackShape:
                 member.views[operand] = own.broadcast(view.shape)
                 self.tensors[tensor].append(use)
 
+    def _is_whole(self, use: Use) -> bool:
+        return not use.member.moves_along(use.member.rows, use.operand)
+
     def _stage(self, use: Use, outside: View, memory: Memory) -> tuple[RollingTensor, View]:
-        """A new tensor for one frame of an operand, with its rows outermost, and the member that loads or stores it."""
+        """A new tensor for one frame of an operand, and the member that loads or stores it."""
         member, operand = use
-        tensor, row_axis = RollingTensor(memory, buffers=2), member.rows.axes[operand]
+        tensor = RollingTensor(memory, buffers=2)
         frame = outside.cut({member.frames.axes[operand]: 1}) if member.frames else outside
-        order = sorted(range(RANK), key=lambda axis: axis != row_axis)
-        dense = View.dense([frame.shape[axis] for axis in order], element_bytes(member.step, operand), tensor)
-        inside = dense.transpose([order.index(axis) for axis in range(RANK)])
-        if member.kind == "layer" and outside.line and (plane := max(outside.blocks)):
-            planes = Planes.of(inside.shape, element_bytes(member.step, operand), plane)
-            inside = planes.view(inside) or inside
-        self.tensors[tensor], place = [], self.members.index(member)
-        if operand != "O":
+        inside, plane = self._rows_outermost(use, frame, tensor), max(outside.blocks)
+        if member.kind == "layer" and outside.line and plane and not self.by_channels:
+            inside = Planes.of(inside.shape, element_bytes(member.step, operand), plane).view(inside) or inside
+        self.tensors[tensor] = []
+        if operand == "O":
+            self._add_store(use, outside, inside.broadcast(outside.shape), tensor)
+        else:
             load = _transfer("load", member, operand, outside, inside.broadcast(outside.shape), member.step.number)
-            self.members.insert(place, load)
+            self.members.insert(self.members.index(member), load)
             self.tensors[tensor].append(Use(load, "O"))
-        elif self._is_needed_later(buffer_of(outside)):
-            store = _transfer("store", member, operand, outside, inside.broadcast(outside.shape), member.step.number)
-            self.members.insert(place + 1, store)
-            self.tensors[tensor].append(Use(store, "I"))
         return tensor, inside
+
+    def _rows_outermost(self, use: Use, like: View, tensor: RollingTensor) -> View:
+        """A dense view of a tensor, in the shape of another."""
+        order = sorted(range(RANK), key=lambda axis: axis != use.member.rows.axes[use.operand])
+        dense = View.dense([like.shape[axis] for axis in order], element_bytes(use.member.step, use.operand), tensor)
+        return dense.transpose([order.index(axis) for axis in range(RANK)])
+
+    def _add_store(self, writer: Use, outside: View, inside: View, tensor: RollingTensor) -> None:
+        """Store what a member writes, unless nothing outside the stack reads it."""
+        if self._is_needed_later(buffer_of(outside)):
+            store = _transfer("store", writer.member, "O", outside, inside, writer.member.step.number)
+            self.members.insert(self.members.index(writer.member) + 1, store)
+            self.tensors[tensor].append(Use(store, "I"))
 
     def _row_touches(self) -> list[Touch]:
         touches: list[Touch] = []
@@ -304,6 +318,10 @@ class StackShape:
         return Touch(self._places[use.member], tensor, use.operand == "O", *window)
 
 
+def _unit_of(member: Member) -> str:
+    return "vector" if isinstance(member.step, LayerStep) and member.step.form.program else member.kind
+
+
 def _stride(use: Use, cut: Cut | None) -> int:
     """The bytes from one index of a cut to the next, or 0 if the operand does not change along it."""
     if cut is None or not use.member.moves_along(cut, use.operand):
@@ -329,7 +347,7 @@ def _cell(use: Use, tensor: RollingTensor) -> range:
 def _joined_channels(use: Use) -> View:
     """An operand's distinct elements. Groups are joined to channels, so that layers that differ in those share them."""
     view = use.view.distinct()
-    if use.member.kind != "layer" or use.member.rows.loop == "G":
+    if use.member.kind != "layer" or use.member.rows.loop in ("G", "K"):
         return view
     pixels, channels = view.shape[:-_CHANNEL_AXES], view.shape[-_CHANNEL_AXES:]
     joined = view.reshape([*pixels, 1, prod(channels)])

@@ -155,7 +155,7 @@ def test_a_stack_that_cannot_be_is_refused(changes, message):
     first.stack = type(first.stack)(replace(first.stack.data, **changes))
     with pytest.raises(MappingError, match=message):
         run_passes(module, configured(LOWER, {}))
-    with pytest.raises(ModelError, match="a stack needs layers and rows"):
+    with pytest.raises(ModelError, match="a stack needs layers, and either rows or channels"):
         round_trip(module, lambda text: text.replace("stack [layers", "stack [columns"))
 
 

@@ -9,6 +9,7 @@ from afe.api.compiler import run_passes
 from afe.dialects import graph
 from afe.dialects.common.tensors import shape_of
 from afe.errors import MappingError
+from afe.passes.mla.channel_shape import ChannelShape
 from afe.passes.mla.form_layers import FormLayersPass
 from afe.passes.mla.hardware import Hardware
 from afe.passes.mla.map_layers import record_fusion
@@ -151,6 +152,8 @@ def randomly_fused(seed, accelerator):
 
 def _random_stack(rng, plan, first, last):
     try:
+        if rng.random() < 0.4:
+            return Stack(ChannelShape(plan.uses, first, min(last, first + 1), plan.hardware), rng.choice([1, 2, 3]))
         shape = StackShape(plan.uses, first, last, plan.hardware)
         columns = shape.columns.members[shape.main].rate * rng.choice([0, 2, 5]) if shape.columns else 0
         return Stack(shape, shape.rows.members[shape.main].rate * rng.choice([1, 1, 2, 3, 20]), columns)

@@ -114,8 +114,12 @@ static inline int steps_by_planes(const afe_mla_tile *tile, int axis, int64_t la
          first % block == 0 && tile->jumps[axis] % block == 0;
 }
 
-static inline int has_blocks(const afe_mla_tile *tile) {
-  EACH(axis, AFE_MLA_RANK) if (tile && tile->blocks[axis] && tile->box[axis].count > tile->blocks[axis]) return 1;
+/* Whether a tile has blocks other than planes that steps go through. `lanes` and `first` go by its axes. */
+static inline int is_beyond_reach(const afe_mla_tile *tile, const int64_t *lanes, const int64_t *first) {
+  EACH(axis, AFE_MLA_RANK) {
+    int has_blocks = tile && tile->blocks[axis] && tile->box[axis].count > tile->blocks[axis];
+    if (has_blocks && !steps_by_planes(tile, (int)axis, lanes[axis], first[axis])) return 1;
+  }
   return 0;
 }
 

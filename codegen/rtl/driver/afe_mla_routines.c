@@ -15,10 +15,10 @@ void afe_mla_vector(afe_mla *mla, const afe_mla_routine *routine, const afe_mla_
   if (lanes > VECTOR_LANES) afe_driver_refuse(mla, "the program was compiled for a vector unit with more lanes");
   EACH(axis, AFE_MLA_RANK) corner[axis] = box[axis].first, vector.stops[axis] = box[axis].count;
 
-  int is_blocked = has_blocks(output);
+  int is_blocked = is_beyond_reach(output, vector.unrolls, corner);
   vector.target = afe_driver_stream(mla, output, AFE_MLA_FROM_LOWER, vector.unrolls, zeros, corner);
   EACH(input, routine->inputs) {
-    is_blocked |= has_blocks(inputs[input]);
+    is_blocked |= is_beyond_reach(inputs[input], vector.unrolls, corner);
     vector.loads[input] = afe_driver_stream(mla, inputs[input], AFE_MLA_TO_LOWER, vector.unrolls, zeros, corner);
   }
   if (is_blocked) afe_driver_refuse(mla, "the vector unit would have to read or write a tensor in blocks");

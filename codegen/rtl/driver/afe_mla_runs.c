@@ -127,16 +127,6 @@ static void address_weights(afe_mla *mla, Mac *mac, const afe_mla_tile *tile) {
     afe_driver_step_by_planes(stream, tile, axis, axis, mac->drain.unrolls, mac->nest.first);
 }
 
-/* Whether a tile has blocks other than planes that the array steps through. `last_loop` walks its last axis. */
-static int is_beyond_reach(const Mac *mac, const afe_mla_tile *tile, int last_loop) {
-  EACH(axis, AFE_MLA_RANK) {
-    if (!tile || !tile->blocks[axis] || tile->box[axis].count <= tile->blocks[axis]) continue;
-    int loop = axis == AFE_MLA_RANK - 1 ? last_loop : (int)axis;
-    if (!steps_by_planes(tile, (int)axis, mac->drain.unrolls[loop], mac->nest.first[loop])) return 1;
-  }
-  return 0;
-}
-
 /* Why the array cannot run a command, or NULL. */
 static const char *obstacle(const Mac *mac, const afe_mla_tile *output, const afe_mla_tile *image,
                             const afe_mla_tile *weights, const afe_mla_post *post) {
@@ -146,10 +136,13 @@ static const char *obstacle(const Mac *mac, const afe_mla_tile *output, const af
     return "the mapping unrolls a sum across the columns, or outputs down the rows. Compile the model again";
   if (mac->drain.combine != AFE_MLA_ADD && size_of(image->type) > IMAGE_LATCH_BYTES)
     return "a maximum or minimum is of numbers wider than the multipliers. Widen input_precision";
-  int is_blocked = is_beyond_reach(mac, output, AFE_MLA_K) || is_beyond_reach(mac, image, AFE_MLA_C);
-  is_blocked |= is_beyond_reach(mac, weights, AFE_MLA_K);
+  const int64_t *lanes = mac->drain.unrolls, *first = mac->nest.first;
+  int64_t image_lanes[AFE_MLA_RANK] = {0, 0, 0, lanes[AFE_MLA_G], lanes[AFE_MLA_C]};
+  int64_t image_first[AFE_MLA_RANK] = {0, 0, 0, first[AFE_MLA_G], first[AFE_MLA_C]};
+  int is_blocked = is_beyond_reach(output, lanes, first) || is_beyond_reach(weights, lanes, first) ||
+                   is_beyond_reach(image, image_lanes, image_first);
   for (const afe_mla_post *link = post; link; link = link->before)
-    EACH(source, link->count) is_blocked |= is_beyond_reach(mac, link->sources[source].tile, AFE_MLA_K);
+    EACH(source, link->count) is_blocked |= is_beyond_reach(link->sources[source].tile, lanes, first);
   if (is_blocked) return "the array would have to read or write a tensor in blocks. Compile the model again";
   return NULL;
 }
