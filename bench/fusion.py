@@ -63,6 +63,8 @@ class Result:
     least_traffic: int
     simulator_error: float
     sqnr_db: float
+    is_exact: bool
+    """Whether it gives the interpreter's bits. Stages in float may differ by rounding."""
     compile_seconds: float
     rtl: str
 
@@ -99,7 +101,8 @@ def measure(name: str, target: Path, folder: Path, args: argparse.Namespace) -> 
 
     rows, module = counted_estimates(model, samples[0]), package_module(model.package)
     steps, backends = [row for row in rows if row.is_step], [stage.backend for stage in model.manifest.stages]
-    least = least_traffic(module, samples[0], model.run(samples[0]))
+    results = model.run(samples[0])
+    least = least_traffic(module, samples[0], results)
     forget_mappings(module)
     run_passes(module, [MapLayersPass(fuse_layers=False)])
     unfused = stage_estimates(module)
@@ -113,6 +116,7 @@ def measure(name: str, target: Path, folder: Path, args: argparse.Namespace) -> 
         least_traffic=least,
         simulator_error=sum(row.cycles for row in steps) / sum(row.counted_cycles for row in steps) - 1,
         sqnr_db=min(map(sqnr, outputs(model.run, samples), outputs(load_onnxruntime(path, 1), samples))),
+        is_exact=all(map(np.array_equal, results, model.interpret(samples[0]))),
         compile_seconds=seconds,
         rtl=on_rtl(model, samples[0]) if args.rtl else "",
     )
@@ -135,6 +139,7 @@ def table(results: list[Result], is_kestrel: bool) -> str:
         "times the least": [],
         "unfused": [],
         "dB": [f"{x.sqnr_db:.1f}" for x in results],
+        "interpreter's bits": ["yes" if x.is_exact else "no" for x in results],
         "against the simulator": [f"{x.simulator_error:+.1%}" for x in results],
         "compile, CPU s": [f"{x.compile_seconds:.0f}" for x in results],
         "RTL": [x.rtl for x in results if x.rtl],
@@ -170,8 +175,8 @@ def main() -> int:
             target.write_text((ACCELERATORS / target.name).read_text() + "\nvector_unit: {lanes: 32}\n")
         results = []
         for model in names:
-            print(model, file=sys.stderr, flush=True)
             results.append(measure(model, target, folder, args))
+            print(results[-1], file=sys.stderr, flush=True)
     print(table(results, is_kestrel=args.target is None))
     return 1 if any("DIFFERS" in result.rtl for result in results) else 0
 

@@ -175,5 +175,7 @@ def spatial_in_planes(step: LayerStep, required: Mapping[str, int], accelerator:
     if "C" in required:
         spatial[array.row_axis] = {"C": required["C"]}
     elif sizes["C"] == 1 and sizes["FX"] <= array.rows:
-        spatial[array.row_axis] = {"FX": sizes["FX"], "FY": even_part(sizes["FY"], array.rows // sizes["FX"])}
+        # A row of taps that lies beyond the window would be fetched all the same.
+        tap_rows = max(count for count in range(1, array.rows // sizes["FX"] + 1) if sizes["FY"] % count == 0)
+        spatial[array.row_axis] = {"FX": sizes["FX"], "FY": tap_rows}
     return {axis: {name: n for name, n in loops.items() if n > 1} for axis, loops in spatial.items()}
