@@ -98,7 +98,7 @@ def test_rows_that_are_too_wide_are_cut_into_strips():
 def test_weights_that_do_not_fit_stream_through_a_stack_of_channels():
     build = StageBuilder(0)
     y = depthwise(build, build.layer(build.argument((1, 6, 6, 32), np.int8), 200, 1))
-    module = build.module([y], target_with(small_npu(5000)))
+    module = build.module([y], target_with(small_npu(7500)))
     assert [stack.channels > 0 for stack in stacks_in(mapped(module))] == [True]
     (row,) = checked_rows(build, module, interpret(module, build.inputs))
     assert row.top_bytes == 36 * (32 + 200) + (32 + 9 + 2 * 8) * 200
