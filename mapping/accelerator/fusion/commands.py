@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 from ..cost.timeline import ROUNDING, Piece, shared_rates
 
-_FOLLOWED = 6
+_FOLLOWED = 8
 _PERIOD = 2
 """The iterations over which a loop's pace is measured: one for each of two buffers."""
+_LAST = 2
+"""Of the followed iterations, these set no pace, as no loads for later ones get in their way."""
 
 
 class Event(NamedTuple):
@@ -140,6 +142,8 @@ def _skipped_cycles(loops: list[_Followed], ended_by: list[float]) -> float:
         inside = [_skipped_cycles(inner, ended_by) for inner in loop.inner]
         cycles += sum(inside)
         if loop.skipped:
-            period = ended_by[loop.ends[-1]] - ended_by[loop.ends[-1 - _PERIOD]] + sum(inside[-_PERIOD:])
+            last = len(loop.ends) - 1 - _LAST
+            period = ended_by[loop.ends[last]] - ended_by[loop.ends[last - _PERIOD]]
+            period += sum(inside[last + 1 - _PERIOD : last + 1])
             cycles += loop.skipped * period / _PERIOD
     return cycles
