@@ -14,11 +14,10 @@ from typing import NamedTuple
 
 from ..cost.timeline import ROUNDING, Piece, shared_rates
 
-_FOLLOWED = 8
+_FOLLOWED_STRIPES, _FOLLOWED_OUTSIDE = 20, 6
+"""Loads run two stripes ahead and stores two behind, so only the middle of a long run shows its pace."""
 _PERIOD = 2
-"""The iterations over which a loop's pace is measured: one for each of two buffers."""
-_LAST = 2
-"""Of the followed iterations, these set no pace, as no loads for later ones get in their way."""
+"""Iterations are followed and measured in such numbers: one for each of two buffers."""
 
 
 class Event(NamedTuple):
@@ -88,7 +87,8 @@ class _Host:
             if isinstance(item, Command):
                 self._issue_command(item, stripe)
                 continue
-            count = min(item.count, _FOLLOWED + item.count % _PERIOD)
+            is_outer = any(isinstance(inner, Repeat) for inner in item.body)
+            count = min(item.count, (_FOLLOWED_OUTSIDE if is_outer else _FOLLOWED_STRIPES) + item.count % _PERIOD)
             loops.append(_Followed([], [], item.count - count))
             for iteration in range(count):
                 loops[-1].inner.append(self.issue(item.body, item.first_stripe + iteration))
@@ -142,8 +142,8 @@ def _skipped_cycles(loops: list[_Followed], ended_by: list[float]) -> float:
         inside = [_skipped_cycles(inner, ended_by) for inner in loop.inner]
         cycles += sum(inside)
         if loop.skipped:
-            last = len(loop.ends) - 1 - _LAST
-            period = ended_by[loop.ends[last]] - ended_by[loop.ends[last - _PERIOD]]
-            period += sum(inside[last + 1 - _PERIOD : last + 1])
-            cycles += loop.skipped * period / _PERIOD
+            measured = len(inside) // 3 // _PERIOD * _PERIOD
+            first = (len(inside) - measured) // 2
+            between = ended_by[loop.ends[first + measured - 1]] - ended_by[loop.ends[first - 1]]
+            cycles += loop.skipped * (between + sum(inside[first : first + measured])) / measured
     return cycles
