@@ -69,7 +69,7 @@ def map_as_compiled(
 
 def _partitioned(graph: Int8Graph, target: Target, whatever_it_costs: bool) -> ModuleOp:
     """The module as `map-layers` gets it, with no mappings."""
-    module = parse_module(graph.text, constant=graph.constants.get, trusted=True)
+    module = parse_module(graph.texts[target.has_vector_unit], constant=graph.constants.get, trusted=True)
     if find_function(module, REFERENCE) is not None:
         raise MappingError("this IR is lowered already")
     set_target(module, target)

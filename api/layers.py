@@ -9,7 +9,7 @@ from onnx import ModelProto
 from xdsl.ir import Operation
 
 from ..algebra.layer import Layer
-from ..dialects.common.module import notices
+from ..dialects.common.module import notices, set_target
 from ..dialects.common.tensors import Array, size_of
 from ..dialects.graph import ContractionOp, IfOp, LoopOp
 from ..dialects.mla.description import describe
@@ -21,6 +21,7 @@ from ..passes.mla.naming import LayerNames
 from ..passes.mla.plan import name_of
 from ..passes.pipeline import QUANTIZE, SIMPLIFY, configured
 from ..runtime.ir_files import constants_of, read_module
+from ..targets.target import Target
 from . import stand_ins
 from .compiler import run_passes
 
@@ -31,7 +32,8 @@ ModelSource = str | os.PathLike[str] | ModelProto
 class Int8Graph:
     """A model as it is just before it is partitioned. It is kept as text, since a worker cannot be sent ops."""
 
-    text: str
+    texts: dict[bool, str]
+    """For targets without a vector unit, and for those with one, as far as they were asked for."""
     constants: dict[str, Array]
     batch_size: int | None
     notes: tuple[str, ...]
@@ -76,21 +78,29 @@ class ImportedModel:
         self.layers = [_with_precision(layer, self._precisions.get(name_of(op))) for op, layer in products.items()]
         """The products in the order that they run, each with a name of its own."""
 
-    def int8_graph(self) -> Int8Graph | str:
-        """The graph that the compiler would partition, or else why there is none. Call it once."""
+    def int8_graph(self, targets: Sequence[Target]) -> Int8Graph | str:
+        """The graph that the compiler would partition for some targets, or else why there is none."""
         if self._precisions:
             return "the model states its own widths, and the compiler builds int8"
         if stand_ins.absent_weights(self._module):
             return f"over {stand_ins.MOST_WEIGHTS:,} of the model's weights are absent"
         notes = ["The weights are absent, and are taken to be ordinary ones."] if self._lacks_weights else []
-        try:
-            if stand_ins.needs_calibration(self._module):
-                stand_ins.quantize_without_data(self._module)
-                notes.append("The model is in float, and is taken as --calibrate would make it.")
-            run_passes(self._module, configured(QUANTIZE, {}))
-        except AfeError as error:
-            return str(error)
-        return Int8Graph(print_module(self._module), constants_of(self._module), self._batch_size, tuple(notes))
+        if is_float := stand_ins.needs_calibration(self._module):
+            notes.append("The model is in float, and is taken as --calibrate would make it.")
+        texts: dict[bool, str] = {}
+        constants: dict[str, Array] = {}
+        for has_vector_unit, target in {target.has_vector_unit: target for target in targets}.items():
+            module = self._module.clone()
+            set_target(module, target)
+            try:
+                if is_float:
+                    stand_ins.quantize_without_data(module, target)
+                run_passes(module, configured(QUANTIZE, {}))
+            except AfeError as error:
+                return str(error)
+            texts[has_vector_unit] = print_module(module)
+            constants |= constants_of(module)
+        return Int8Graph(texts, constants, self._batch_size, tuple(notes))
 
 
 def model_layers(

@@ -62,13 +62,14 @@ def _in_isolation(reason: str) -> str:
 
 def read_job(
     model: PathLike | ModelProto,
+    targets: Sequence[Target],
     options: Options,
     shapes: Mapping[str, Sequence[int]] | None,
     dims: Mapping[str, int] | None,
     batch_size: int | None,
     isolated: bool,
 ) -> MappingJob:
-    """Read an ONNX model, IR text or a ZigZag workload."""
+    """Read an ONNX model, IR text or a ZigZag workload, for targets like these in having a vector unit or none."""
     if isinstance(model, str | os.PathLike) and is_workload_file(model):
         if shapes or dims or batch_size:
             raise InputError("a workload file has fixed sizes: leave out --shape, --dim and --batch-size")
@@ -77,7 +78,7 @@ def read_job(
 
     for_compiler = options.cost_model == "executable" and not isolated
     imported = ImportedModel(model, shapes, dims, batch_size, for_compiler=for_compiler)
-    graph = imported.int8_graph() if for_compiler else None
+    graph = imported.int8_graph(targets) if for_compiler else None
     if isinstance(graph, str):
         return MappingJob(imported.layers, [*imported.notices, _in_isolation(graph)])
     return MappingJob(imported.layers, imported.notices, graph)
@@ -100,7 +101,7 @@ def map_model(
     """
     target, options = accelerator_target(target), options or Options()
     file = None if mapping is None else read_mapping_file(mapping)
-    return read_job(model, options, shapes, dims, batch_size, isolated).run(target, file, options)
+    return read_job(model, [target], options, shapes, dims, batch_size, isolated).run(target, file, options)
 
 
 def accelerator_target(name_or_path: PathLike | Target) -> Target:

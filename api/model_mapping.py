@@ -78,7 +78,8 @@ class ModelMapping:
     def utilisation(self) -> float | None:
         """The share of the multipliers' cycles that do the layers' work, or None if a layer has no mapping."""
         cycles = self.latency_cycles
-        return cycles and sum(layer.cost.utilisation * layer.cost.cycles for layer in self.mapped) / cycles
+        on_array = (mapped.cost for mapped in self.mapped if mapped.layer.vector is None)
+        return cycles and sum(cost.utilisation * cost.cycles for cost in on_array) / cycles
 
     @property
     def figures(self) -> Figures:
@@ -91,9 +92,10 @@ class ModelMapping:
         return sum(product.isolated.layer.macs for product in self.off_mla)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a mapping file, which can be edited and given back."""
+        """Write a mapping file, which can be edited and given back. The vector unit's layers are always searched."""
+        on_array = [mapped for mapped in self.mapped if mapped.layer.vector is None]
         with replacing_file(Path(path)) as file:
-            file.write(format_mapping_file(self.mapped).encode())
+            file.write(format_mapping_file(on_array).encode())
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -14,9 +14,11 @@ from ..dialects.common.tensors import Array, Shape, dtype_of, is_static, shape_o
 from ..dialects.graph import ContractionOp, DequantizeOp
 from ..dialects.text import large_blobs
 from ..passes.int8.layer_weights import Observation
-from ..passes.int8.quantize import round_layers
+from ..passes.int8.quantize import round_layers, with_centred_factors
 from ..passes.int8.quantize_grid import Grid
 from ..passes.int8.quantize_plan import layers
+from ..passes.int8.words import Span
+from ..targets.target import Target
 
 MOST_WEIGHTS = 1 << 27
 """The most elements that are made up for one model."""
@@ -59,8 +61,8 @@ def needs_calibration(module: ModuleOp) -> bool:
     return bool(layers(main_function(module).body.block))
 
 
-def quantize_without_data(module: ModuleOp) -> None:
-    """Bring a simplified float model to QDQ form, as calibration would, but with made-up ranges."""
+def quantize_without_data(module: ModuleOp, target: Target) -> None:
+    """Bring a simplified float model to QDQ form, as calibration for an MLA would, but with made-up ranges."""
     block = main_function(module).body.block
     values = (*block.args, *(result for op in block.ops for result in op.results))
     floats = [value for value in values if is_static(value) and dtype_of(value) == np.float32]
@@ -70,4 +72,5 @@ def quantize_without_data(module: ModuleOp) -> None:
         )
         for number, value in enumerate(floats)
     }
-    round_layers(block, observations)
+    spans = {value: Span(*seen.grid.table()[[0, -1]].tolist(), is_even=True) for value, seen in observations.items()}
+    round_layers(block, with_centred_factors(block, observations), spans=spans if target.has_vector_unit else None)

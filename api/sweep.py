@@ -47,7 +47,7 @@ def sweep(
     loaded, options = _named_apart([accelerator_target(target) for target in targets]), options or Options()
     files = [read_mapping_file(path) for path in mappings] or [None]
     progress("read the model", None)
-    job = read_job(model, options, shapes, dims, batch_size, isolated)
+    job = read_job(model, loaded, options, shapes, dims, batch_size, isolated)
     tasks = list(zip(loaded, cycle(files)))
     if executor is not None:
         futures = [executor.submit(job.run, target, file, options) for target, file in tasks]

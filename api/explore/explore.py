@@ -8,6 +8,7 @@ from pathlib import Path
 from ...algebra.pareto import Point, Score, search_grid
 from ...errors import AfeError, InputError
 from ...mapping.accelerator.search import Options
+from ...targets.accelerator import VectorUnit
 from ...targets.document import Document
 from ...targets.target import Target, target_document, target_of
 from ...targets.variation import Variation, check_independent, variant
@@ -35,7 +36,7 @@ def explore(
 ) -> Exploration:
     """Price variants of a target on some models. Each price is kept in `folder` as soon as it is found."""
     document = target_document(target)
-    accelerator_target(target_of(document))
+    base = accelerator_target(target_of(document))
     variations = [Variation.parse(text, document) for text in vary]
     check_independent(variations)
     sizes = [len(variation.choices) for variation in variations]
@@ -44,10 +45,11 @@ def explore(
         raise InputError(f"{count:,} points are over the limit of {MOST_POINTS:,}; give fewer values, or a --budget")
     _claim(folder)
 
+    kinds = _with_and_without_lanes(base) if any("vector_unit" in text for text in vary) else [base]
     jobs: dict[Path, MappingJob] = {}
     for model in models:
         progress(f"read {model.name}", None)
-        jobs[model] = read_job(model, options, shapes, dims, batch_size, isolated=False)
+        jobs[model] = read_job(model, kinds, options, shapes, dims, batch_size, isolated=False)
     book = PriceBook(folder / PRICES, ascii([options, shapes, dims, batch_size]))
     explorer = _Explorer(document, variations, jobs, options, book, pricer, count * len(jobs), progress)
     search_grid(sizes, count, explorer.score)
@@ -55,6 +57,12 @@ def explore(
     designs = [explorer.designs[point] for point in sorted(explorer.designs)]
     notes = [f"{model.name}: {note}" for model, job in jobs.items() for note in _notes(job)]
     return Exploration(folder, list(jobs), designs, prod(sizes), explorer.reused, notes)
+
+
+def _with_and_without_lanes(target: Target) -> list[Target]:
+    """A model is quantized differently for these two."""
+    assert target.accelerator is not None
+    return [replace(target, accelerator=replace(target.accelerator, vector_unit=x)) for x in (VectorUnit(1), None)]
 
 
 def _claim(folder: Path) -> None:

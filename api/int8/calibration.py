@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 from math import prod
 from random import Random
@@ -26,11 +26,9 @@ from ...passes.int8.quantize_grid import Grid
 from ...passes.int8.quantize_plan import (
     CLAMPS,
     RoundingPlan,
-    activations,
     groups_of,
     has_plain_weights,
     layers,
-    picks_elements,
 )
 from ...passes.int8.weight_rounding import Covariance
 from ...passes.int8.words import Span
@@ -125,17 +123,6 @@ class Calibration:
     """A few of the samples, drawn evenly, in no order."""
     spans: dict[SSAValue, Span] | None = None
     """Each tensor that may be rounded to words, if the target has a vector unit."""
-
-    def with_centred_factors(self) -> "Calibration":
-        """With no zero point in either operand of a product of two tensors, so that an array has nothing to correct."""
-        seen = dict(self.seen)
-        factors = [x for op in layers(body(self.module)) if not has_plain_weights(op) for x in activations(op)]
-        for value in factors:  # which grows meanwhile, as an op that moves a tensor keeps its grid
-            if value in seen:
-                seen[value] = replace(seen[value], grid=seen[value].grid.centred(), equalisation=None)
-            if isinstance(value.owner, Operation) and picks_elements(value.owner):
-                factors += activations(value.owner)
-        return replace(self, seen=seen)
 
 
 def calibrate(

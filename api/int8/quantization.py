@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +17,7 @@ from ...dialects.text import make_context
 from ...errors import InputError, ModelError
 from ...passes.assignments import Assignments, assignments
 from ...passes.int8.plain_floats import to_plain_floats
-from ...passes.int8.quantize import matching
+from ...passes.int8.quantize import matching, with_centred_factors
 from ...passes.int8.quantize_plan import Choice, Precision, RoundingPlan, layers
 from ...passes.partition.patterns import matches_any
 from ...passes.simplify.channels_last import ChannelsLastPass
@@ -144,7 +144,7 @@ def quantize_module(
         module, source, options.calibration_method, in_float, build, progress, may_scale_rows, costs.has_vector_unit
     )
     if costs.has_mla:
-        calibration = calibration.with_centred_factors()
+        calibration = replace(calibration, seen=with_centred_factors(block, calibration.seen))
     rounder = Rounder(calibration, progress)
     if source.skipped:
         count, example = len(source.skipped), source.skipped[0].name

@@ -58,6 +58,7 @@ from .quantize_plan import (
     has_plain_weights,
     is_constant,
     layers,
+    picks_elements,
 )
 from .words import Span, WordRounding, on_grid
 
@@ -113,6 +114,18 @@ def take_observations(block: Block) -> dict[SSAValue, Observation]:
         block.erase_op(op)
         _erase_if_unused(mean)
     return seen
+
+
+def with_centred_factors(block: Block, seen: Mapping[SSAValue, Observation]) -> dict[SSAValue, Observation]:
+    """With no zero point in either operand of a product of two tensors, so that an array has nothing to correct."""
+    centred = dict(seen)
+    factors = [value for op in layers(block) if not has_plain_weights(op) for value in activations(op)]
+    for value in factors:  # which grows meanwhile, as an op that moves a tensor keeps its grid
+        if value in seen:
+            centred[value] = replace(seen[value], grid=seen[value].grid.centred(), equalisation=None)
+        if isinstance(value.owner, Operation) and picks_elements(value.owner):
+            factors += [operand for operand in activations(value.owner) if operand not in factors]
+    return centred
 
 
 def round_layers(

@@ -18,6 +18,8 @@ operational_array:
   unit_energy: 0.1
   unit_area: 0.0004
 
+vector_unit: {lanes: 256, lane_energy: 1.0, lane_area: 0.004}
+
 memories:
   weight_registers:  # each weight is broadcast to all the tiles
     size: 128

@@ -21,6 +21,7 @@ from afe.passes.int8.weight_rounding import Covariance, round_with_feedback
 from afe.runtime.interpreter import interpret
 from afe.tools import display
 from support import SHARED, assert_close, onnxruntime_outputs, shared_path
+from support.flow import without_vector_unit
 from support.int8 import conversions, float_layers, integer_module, named, ops_of, samples, sandwich, sqnr
 from support.onnx_text import model_of, normal
 from support.pipeline import module_after
@@ -91,18 +92,25 @@ def test_an_operator_in_the_way_of_equalising_becomes_float(middle):
 
 
 def test_an_mla_keeps_what_is_required_of_it_and_warns():
-    quantized = quantize(uneven("b = HardSwish(a)"), IMAGES, target="mlsoc", require="mla")
+    quantized = quantize(uneven("b = HardSwish(a)"), IMAGES, target=without_vector_unit(), require="mla")
     assert set(quantized.precision.values()) == {"int8"}
     assert "output 'y' is only" in quantized.notices[0]
     assert "leaving out --require" in quantized.notices[0]
-    assert quantize(uneven("b = HardSwish(a)"), IMAGES, target="mlsoc").damage.outputs[0].sqnr > 24
+    assert quantize(uneven("b = HardSwish(a)"), IMAGES, target=without_vector_unit()).damage.outputs[0].sqnr > 24
+
+
+def test_a_vector_unit_gives_more_bits_on_the_mla():
+    quantized = quantize(uneven("b = HardSwish(a)"), IMAGES, target="mlsoc", require="mla", min_sqnr=30)
+    assert quantized.damage.outputs[0].sqnr > 30
+    assert "float" not in (quantized.precision["a"], quantized.precision["y"])
 
 
 def test_an_mla_gives_up_no_layer_that_it_can_keep():
     """On a CPU the depthwise layer is the first to be float, as that costs nothing there."""
     model = sandwich("d = Conv <group = 8> (a, depthwise) b = Softmax <axis = 1> (d)")
     all_in_bytes = quantize(model, IMAGES, precision="int8").damage.outputs[0].sqnr
-    on_cpu, on_mla = (quantize(model, IMAGES, target=name, min_sqnr=all_in_bytes + 0.1) for name in ("avx2", "mlsoc"))
+    targets = ("avx2", without_vector_unit())
+    on_cpu, on_mla = (quantize(model, IMAGES, target=target, min_sqnr=all_in_bytes + 0.1) for target in targets)
     assert (on_cpu.precision["d"], on_mla.precision["d"]) == ("float", "int8")
 
 

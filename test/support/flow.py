@@ -1,5 +1,7 @@
 """Small int8 models and targets for the accelerator flow, and the passes up to where the MLA's own begin."""
 
+from dataclasses import replace
+
 import numpy as np
 import yaml
 
@@ -12,7 +14,7 @@ from afe.passes.pipeline import LOWER, configured
 from afe.passes.rewriting import stages
 from afe.runtime.arrays import random_feeds
 from afe.runtime.interpreter import interpret
-from afe.targets.target import BUNDLED, load_target
+from afe.targets.target import BUNDLED, load_target, target_document, target_of
 
 from .int8 import integer_module
 from .networks import network
@@ -65,11 +67,17 @@ def split_model():
 
 
 def target_with(folder, backends):
-    """mlsoc's hardware, with other rules."""
-    hardware = (BUNDLED / "mlsoc.yaml").read_text().partition("\nbackends:")[0]
+    """mlsoc's array and memories, with other rules."""
+    hardware = (BUNDLED / "mlsoc.yaml").read_text().partition("\nbackends:")[0].replace("\nvector_unit:", "\n#")
     text = backends if isinstance(backends, str) else yaml.safe_dump({"backends": backends})
     (path := folder / "soc.yaml").write_text(f"{hardware}\n{text}")
     return path
+
+
+def without_vector_unit():
+    """mlsoc, as far as its array goes."""
+    document = target_document("mlsoc")
+    return target_of(replace(document, data={key: x for key, x in document.data.items() if key != "vector_unit"}))
 
 
 def backends(module):

@@ -29,5 +29,7 @@ def run(args: argparse.Namespace) -> None:
     scratchpads = ", ".join(f"{memory.name} ({memory.size // 8:,} bytes)" for memory in design.memories[:-1])
     print(printable(f"{args.output}: the module {TOP_MODULE} for {target.name} in *.sv, and its driver in driver/"))
     print(f"  array        {array.columns} columns of {array.rows} multipliers, with {design.depth} sums to a column")
+    if design.lanes:
+        print(f"  vector unit  {design.lanes} lanes")
     print(printable(f"  scratchpads  {scratchpads}"))
     print(f"  DMA          {design.channels} channels, and a bus of {8 * design.dram_bytes} bits to DRAM")

@@ -65,6 +65,8 @@ def _timing(accelerator: Accelerator) -> list[str]:
         f"multipliers: {' x '.join(map(str, accelerator.operand_bits))} bits",
         f"cycles to issue: {commands.dma} a transfer, {commands.matmul} a product, {commands.conv} a convolution",
     ]
+    if unit := accelerator.vector_unit:
+        lines.append(f"vector unit: {unit.lanes} lanes, at {unit.lane_energy:g} pJ an instruction each")
     if accelerator.clock_mhz:
         lines.append(f"clock: {accelerator.clock_mhz:g} MHz")
     if accelerator.area:
