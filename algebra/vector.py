@@ -155,6 +155,10 @@ class VectorWork:
         """If it does, a row cannot be cut."""
         return any(opcode in REDUCTIONS for work in self.passes for opcode in work.opcodes)
 
+    def instructions(self, elements: int, row: int) -> int:
+        """Those that a single lane would run, for some elements in rows of this length."""
+        return sum((len(x.loads) + len(x.opcodes)) * (elements if x.repeats else elements // row) for x in self.passes)
+
 
 def even_part(count: int, lanes: int) -> int:
     """The fewest lanes that cover some elements in as few vectors as all the lanes do."""

@@ -33,7 +33,7 @@ class Quantized:
     notices: tuple[str, ...]
     _module: ModuleOp
     precision: Mapping[str, str]
-    """int8, int16 or float, for each layer and for each other operator that is kept in float."""
+    """int8, int16x8, int16 or float, for each layer and for each other operator that is kept in float."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """xDSL's ops do not pickle, so the module goes as text."""

@@ -1,5 +1,6 @@
 """With a vector unit, whole networks are one MLA stage, which gives the same bits wherever it runs."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import afe
 from afe.api.compiler import read_model, run_passes
 from afe.api.inspection.estimates import counted_estimates
+from afe.api.inspection.timeline import record_timeline
 from afe.api.int8.precision_file import op_names
 from afe.api.int8.quantization import Int8Options, quantize_module
 from afe.dialects.common.module import main_function, set_target
@@ -18,7 +20,8 @@ from afe.targets.accelerator import VectorUnit
 from support.accelerators import toy
 from support.flow import assert_same_bits, backends, flow
 from support.mla import target_with
-from support.oracle import onnxruntime_outputs
+from support.onnx_text import model_of
+from support.oracle import assert_close, onnxruntime_outputs
 from support.vector import decoder_block, mobile_block, resizing_block, transformer_block
 
 TARGET = target_with(replace(toy(1 << 16, 1 << 19), vector_unit=VectorUnit(8)))
@@ -38,6 +41,14 @@ def quantized(model, samples, precision, target=TARGET):
     return module
 
 
+def in_integers(model, target):
+    """A model that is quantized already."""
+    module = read_model(model)
+    set_target(module, target)
+    run_passes(module, configured((*SIMPLIFY, *QUANTIZE), {}))
+    return module
+
+
 def worst_sqnr(module, model, samples):
     found = [interpret(module, list(feeds.values())) for feeds in samples]
     exact = [onnxruntime_outputs(model, feeds) for feeds in samples]
@@ -46,7 +57,9 @@ def worst_sqnr(module, model, samples):
 
 
 @pytest.mark.parametrize("block", BLOCKS)
-@pytest.mark.parametrize(("precision", "least_sqnr"), [("int8", 25), ("int16x8", 30), ("int16", 35)])
+@pytest.mark.parametrize(
+    ("precision", "least_sqnr"), [("int8", 25), ("int16x8", 30), pytest.param("int16", 35, marks=pytest.mark.slow)]
+)
 def test_a_block_is_one_accurate_mla_stage(block, precision, least_sqnr):
     model, samples = block()
     module = quantized(model, samples, precision)
@@ -66,4 +79,48 @@ def test_the_mla_and_the_cpu_give_the_interpreters_bits(block, precision):
     assert_same_bits(on_mla.run(samples[0]), expected)
     for row in counted_estimates(on_mla, samples[0]):
         assert [x.counted for x in row.transfers] == [x.predicted for x in row.transfers], row
+    assert sum(end - start for start, end in record_timeline(on_mla, samples[0]).units["vector unit"]) > 0
     assert_same_bits(afe.compile(module, TARGET, place={"*": "apu"}, optimize="exact").run(samples[0]), expected)
+
+
+def _one_program(function, x, scale):
+    """What the vector unit makes of a function of some words, as floats."""
+    nodes = f"real = DequantizeLinear (x, scale)  y = {function} (real)"
+    module = in_integers(model_of(nodes, {"x": x}, scale=np.float32(scale)), TARGET)
+    assert [op.name for op in module.walk()].count("graph.vector") == 1
+    return interpret(module, [x])[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "exact", "relative", "absolute"),
+    [
+        ("Exp", np.exp, 1.5e-4, 0),
+        ("Tanh", np.tanh, 0, 1e-4),
+        ("Sigmoid", lambda x: 1 / (1 + np.exp(-x)), 1.5e-4, 0),
+        ("Erf", np.vectorize(math.erf), 0, 5e-4),
+        ("Softmax", lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True), 3e-4, 0),
+    ],
+)
+def test_functions_are_as_close_as_documented(function, exact, relative, absolute):
+    words = np.arange(-(2**15), 2**15).astype(np.int16).reshape(-1, 16)
+    np.testing.assert_allclose(_one_program(function, words, 2**-11), exact(words * 2.0**-11), relative, absolute)
+
+
+def test_a_run_that_is_too_long_for_one_program_is_cut():
+    steps = " ".join(f"t{n + 1} = Tanh (t{n})" for n in range(20))
+    feeds = {"x": np.arange(-300, 300, dtype=np.int16)}
+    model = model_of(f"t0 = DequantizeLinear (x, scale) {steps} y = Softmax (t20)", feeds, scale=np.float32(0.01))
+    module = in_integers(model, TARGET)
+    assert backends(flow(module, TARGET, whatever_it_costs=True)) == ["MLA"]
+    assert_close(interpret(module, list(feeds.values())), onnxruntime_outputs(model, feeds), 2e-3)
+
+
+@pytest.mark.parametrize("vector_unit", [None, VectorUnit(8)])
+def test_the_array_multiplies_two_tensors_that_have_zero_points(vector_unit):
+    rng, target = np.random.default_rng(0), target_with(replace(TARGET.accelerator, vector_unit=vector_unit))
+    feeds = {"a": rng.integers(0, 256, (2, 5, 7), np.uint8), "b": rng.integers(0, 256, (2, 7, 3), np.uint8)}
+    zeros = {"za": np.uint8(131), "zb": np.uint8(119), "zy": np.uint8(100)}
+    model = model_of("y = QLinearMatMul (a, s, za, b, s, zb, sy, zy)", feeds, s=0.02, sy=0.15, **zeros)
+    module = in_integers(model, target)
+    assert backends(flow(module, target, whatever_it_costs=True)) == ["EV", "MLA"]  # The EV packs the two inputs.
+    assert_same_bits(interpret(module, list(feeds.values())), onnxruntime_outputs(model, feeds))

@@ -57,12 +57,14 @@ class LayerEstimate:
     counted_cycles: int | None = None
     counted_array_steps: int | None = None
     utilisation: float | None = None
-    """The share of the multipliers' cycles that do a layer's work."""
+    """The share of the multipliers' cycles, or of the lanes', that do a layer's work."""
     bound_by: str | None = None
     occupancy: tuple[tuple[str, int], ...] = ()
     """For each memory on chip that DMA serves, the bytes of the step's tiles and of the tensors that stay there."""
     parts: tuple["LayerEstimate", ...] = ()
     """A stack's layers and copies, each with its share of the figures."""
+    vector_instructions: int = 0
+    """Those that a layer of the vector unit runs, in all its lanes together."""
 
     @property
     def is_step(self) -> bool:
@@ -81,6 +83,7 @@ def _step_row(plan: StagePlan, priced: PricedStep) -> LayerEstimate:
     if isinstance(step, MoveStep) or cost is None:
         kind = "copy" if "I" in step.views else "fill"
         return LayerEstimate(*place, kind, nodes, priced.cycles, priced.energy, top_bytes=top_bytes)
+    layer = step.form.layer
     return LayerEstimate(
         *place,
         kind="layer",
@@ -90,6 +93,7 @@ def _step_row(plan: StagePlan, priced: PricedStep) -> LayerEstimate:
         macs=step.form.layer.macs if step.form.weights else 0,
         loops=step.op.mapping.format_bare() if step.op.mapping else "",
         top_bytes=top_bytes + sum(traffic.bits for traffic in cost.traffic if traffic.memory == top) // 8,
+        vector_instructions=layer.vector.instructions(layer.macs, layer.sizes["G"]) if layer.vector else 0,
         array_steps=0 if step.form.program else cost.steps,
         utilisation=cost.utilisation,
         bound_by=cost.bottleneck,

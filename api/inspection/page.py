@@ -87,20 +87,19 @@ def _roofline(report: Report, roof: Roof) -> _Roofline | None:
             return (layer.seconds or 0) * clock_hz
         return layer.estimated_cycles or 0
 
-    points = [
-        (number, layer.operations / layer.bytes, layer.operations / cycles(layer))
-        for number, layer in layers.items()
-        if layer.operations and layer.bytes and cycles(layer)
-    ]
-    if not points:
+    speeds = {number: x.operations / cycles(x) for number, x in layers.items() if x.operations and cycles(x)}
+    intensities = {
+        number: layers[number].operations / layers[number].bytes for number in speeds if layers[number].bytes
+    }
+    if not intensities:
         return None
-    _, intensities, speeds = zip(*points, strict=True)
     knees = {name: (peak / roof.bytes, peak) for name, peak in roof.operations.items()}
-    x = Scale.decades([*intensities, *(intensity for intensity, _ in knees.values())], _LEFT, _RIGHT)
+    x = Scale.decades([*intensities.values(), *(intensity for intensity, _ in knees.values())], _LEFT, _RIGHT)
     leftmost, rightmost = x.ticks[0], x.ticks[-1]
     lowest = leftmost * roof.bytes
-    y = Scale.decades([*speeds, *roof.operations.values(), lowest], _BOTTOM, _TOP)
+    y = Scale.decades([*speeds.values(), *roof.operations.values(), lowest], _BOTTOM, _TOP)
     roofs = {name: [(leftmost, lowest), knees[name], (rightmost, peak)] for name, peak in roof.operations.items()}
+    points = [(number, intensities.get(number, rightmost), speed) for number, speed in speeds.items()]
     return _Roofline(roof.backend, is_measured, x, y, points, roofs)
 
 

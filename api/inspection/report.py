@@ -116,7 +116,10 @@ def _edges(module: ModuleOp) -> list[tuple[int, int]]:
 
 def _mla_roof(accelerator: Accelerator) -> Roof:
     bits = max(port.bandwidth_max for port in accelerator.memories[-1].ports)
-    return Roof(Backend.MLA.value, {"int8": 2 * accelerator.units}, bits / 8)
+    peaks: dict[str, float] = {"int8": 2 * accelerator.units}
+    if accelerator.vector_unit:
+        peaks["vector unit"] = accelerator.vector_unit.lanes
+    return Roof(Backend.MLA.value, peaks, bits / 8)
 
 
 def _cpu_roof(cpu: Cpu, module: ModuleOp) -> Roof:

@@ -118,9 +118,10 @@ class LayerTable:
         if estimate.parts:
             return
         row = self._launched(estimate.stage, estimate.nodes)
-        if estimate.bound_by and 2 * estimate.macs >= row.operations:
+        operations = 2 * estimate.macs + estimate.vector_instructions
+        if estimate.bound_by and operations >= row.operations:
             row.utilisation, row.bound_by = estimate.utilisation, estimate.bound_by
-        row.operations += 2 * estimate.macs
+        row.operations += operations
         row.bytes += estimate.top_bytes
         row.estimated_cycles = (row.estimated_cycles or 0) + estimate.cycles
         row.estimated_energy_pj = (row.estimated_energy_pj or 0) + estimate.energy_pj

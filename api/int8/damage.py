@@ -40,7 +40,7 @@ class LayerDamage:
     worst_channel_sqnr: float
     """That channel's ratio when all before the layer is exact."""
     precision: str = "int8"
-    """int8, int16 or float."""
+    """int8, int16x8, int16 or float."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ...dialects.graph.vector_arithmetic import LARGEST_TERM
 from .integer_forms import compact
 
 _LOG2_E = float(np.log2(np.e))
-_ERF_AS_TANH = (1.128379, 0.102772)
+_ERF_AS_TANH = (1.128379, 0.100912)
 """erf(x) is within 4e-4 of tanh(a x + b x^3)."""
 _POWER_STEPS = 2.0**24
 """A softmax adds up its powers, of which the greatest is 1, in units of this part of 1."""

@@ -120,10 +120,8 @@ class VectorModel(ExecutableModel):
         return self.accelerator.commands.matmul
 
     @cached_property
-    def _lane_instructions(self) -> float:
-        """Those that a single lane would run."""
-        counts = ((len(work.loads) + len(work.opcodes), work.repeats) for work in self.work.passes)
-        return self.layer.macs * sum(count if repeats else count / self.layer.sizes["G"] for count, repeats in counts)
+    def _lane_instructions(self) -> int:
+        return self.work.instructions(self.layer.macs, self.layer.sizes["G"])
 
     @property
     def mac_energy(self) -> float:
