@@ -20,6 +20,8 @@ def role_of(operand: str) -> Role:
 
 def port_of(memory: Memory, role: Role | None, direction: Direction) -> Port | None:
     """The port that carries some traffic. Extra operands and copies have no role, and borrow the first that suits."""
+    if role == "I2" and direction == "fl":  # A copy of weights within one memory writes them as a fetch does.
+        return memory.port(role, "fh")
     if role is not None:
         return memory.port(role, direction)
     ports = [memory.port(lender, direction) for lender in _ROLES.values()]
