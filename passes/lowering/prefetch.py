@@ -7,8 +7,7 @@ from ...algebra.index import Index, ravel
 from ...algebra.regions import Span, ranging
 from ...algebra.rounding import ceil_div
 from ...algebra.schedule import Tag
-from ...algebra.sizes import SizeName
-from ...algebra.space import Read, Reduce, reads
+from ...algebra.space import PartialSum, Read, Reduce, reads
 from ...algebra.streams import streams_of
 from ...dialects import loop
 from ...targets.cpu import CACHE_LINE
@@ -28,7 +27,8 @@ def prefetch_weights(reduction: Reduce, walker: Walker, elements: Elements, tile
     operands = reads(reduction.body)
     if depth is None or not operands:
         return
-    ahead, spans = walker.loops[depth], tile.trips[depth].spans
+    inner = {node.variable: Span(Index(), node.size) for node in reduction.walk() if isinstance(node, PartialSum)}
+    ahead, spans = walker.loops[depth], tile.trips[depth].spans | inner
     following = {ahead.name: Span(spans[ahead.name].start + ahead.tile, spans[ahead.name].extent)}
     streamed = [read for read in operands if streams_of(elements.sources[read.operand].layout)]
     if not streamed:
@@ -56,9 +56,6 @@ def _vectors(walker: Walker, spans: dict[str, Span]) -> Iterator[dict[str, Span]
 
 def _stretch(offset: Index, spans: dict[str, Span]) -> tuple[Index, int]:
     """Where the elements that some spans read begin, and how many there are from the first to the last."""
-    # A variable that is no loop's belongs to a partial sum or a lookup, and ranges freely.
-    free = {name: Span(Index(), size) for name, size in offset.variables.items() if not isinstance(name, SizeName)}
-    spans = free | spans
     anywhere = offset.substitute({axis: span.anywhere(axis) for axis, span in spans.items()})
     _, touched = anywhere.partition(map(ranging, spans))
     return offset.substitute({axis: span.start for axis, span in spans.items()}), touched.high - touched.low + 1

@@ -1,0 +1,62 @@
+"""Prefetches change no result, so these tests watch the addresses on the interpreter."""
+
+import pytest
+
+from afe.algebra.schedule import Loop, Mapping, Tag
+from afe.dialects import loop
+from afe.dialects.common.attributes import MappingAttr
+from afe.runtime.interpreter import interpret
+from afe.targets.cpu import CACHE_LINE
+from support.few_bits import Product
+from support.onnx_text import model_of, normal
+from support.pipeline import kernels_of, module_after, nest
+
+
+@pytest.fixture
+def share_fetched(monkeypatch):
+    """A function that runs a module. It gives the share of the prefetched buffers' lines that came before their use."""
+    asked, first_reads = set(), {}
+    load = loop.LoadOp.execute
+
+    def line(op, operands):
+        return id(operands[0]), op.position(operands) * operands[0].itemsize // CACHE_LINE
+
+    def watched_load(op, machine, *operands):
+        first_reads.setdefault(line(op, operands), line(op, operands) in asked)
+        return load(op, machine, *operands)
+
+    def watched_prefetch(op, machine, *operands):
+        asked.add(line(op, operands))
+        return ()
+
+    monkeypatch.setattr(loop.LoadOp, "execute", watched_load)
+    monkeypatch.setattr(loop.PrefetchOp, "execute", watched_prefetch)
+
+    def run(module, x):
+        interpret(module_after("plan-memory", module, "avx2"), [x])
+        buffers = {buffer for buffer, _ in asked}
+        in_time = [was_asked for (buffer, _), was_asked in first_reads.items() if buffer in buffers]
+        return sum(in_time) / len(in_time)
+
+    return run
+
+
+def test_a_vector_reads_ahead_in_every_stream(share_fetched):
+    """Each of four streams has 32 steps, and the first four of them come unasked."""
+    x = normal(1, 256)
+    module = module_after("fuse", Product(depth=256, columns=128, level=4).model(x), "avx2")
+    assert share_fetched(module, x) == pytest.approx(7 / 8)
+
+
+def test_a_fused_producer_fetches_the_weights_of_its_own_tile(share_fetched):
+    """Of eight panels, all but the first are asked for."""
+    x = normal(2, 8)
+    model = model_of("p = MatMul(x, w) y = ReduceSum(p, first)", {"x": x}, w=normal(8, 128), first=[0])
+    module = module_after("fuse", model, "avx2")
+    producer, root = kernels_of(module)
+    nest([producer, root])
+    k, m, c, columns = ("k",), ("m",), ("c",), ("d1",)
+    tile = Loop(k, 8, Tag.UNROLLED), Loop(k, 1, Tag.VECTOR)
+    producer.mapping = MappingAttr(Mapping((Loop(k, 16, prefetches=True), Loop(m), Loop(c), *tile)))
+    root.mapping = MappingAttr(Mapping((Loop(columns, 32, computes=(0,)), Loop(columns), Loop(("r0",)))))
+    assert share_fetched(module, x) == pytest.approx(7 / 8)
