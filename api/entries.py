@@ -111,7 +111,7 @@ def _check_bounded(module: ModuleOp) -> None:
     first = next(op for op in module.walk() if not all(map(is_bounded, op.results)))
     raise ModelError(
         f"the state has no bound on its size, since node {next(iter(node_names(first)), first.name)!r} has no kernel "
-        "for these run-time sizes. Compile without state, and with fixed sizes"
+        "for these run-time sizes. Try smaller ranges or a smaller --context, or compile without state"
     )
 
 

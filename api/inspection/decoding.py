@@ -23,14 +23,15 @@ def open_session(path: Path, threads: int = 1, in_float: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, _ONLY_ERRORS
     source: Path | bytes = path
+    wanted = {"sliding_window_cache": 0}  # A cache that starts empty has no room for a window.
     if in_float:
-        model = load_model(path)
-        levels = [each for node in model.graph.node for each in node.attribute if each.name == "accuracy_level"]
-        for level in levels:
-            level.i = _FLOAT_ACCURACY
-        if levels:
-            source = model.SerializeToString()
-            options.add_session_config_entry(_DATA_FOLDER, str(path.parent))
+        wanted["accuracy_level"] = _FLOAT_ACCURACY
+    model = load_model(path)
+    if attributes := [each for node in model.graph.node for each in node.attribute if each.name in wanted]:
+        for attribute in attributes:
+            attribute.i = wanted[attribute.name]
+        source = model.SerializeToString()
+        options.add_session_config_entry(_DATA_FOLDER, str(path.parent))
     try:
         return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # Its exceptions have no base class of their own.

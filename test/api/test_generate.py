@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import afe
@@ -15,7 +16,7 @@ from afe.api.generation import Sampler
 from afe.api.inspection.decoding import OrtDecoder
 from afe.errors import InputError, ModelError, SizeError
 from afe.tools.afe import main
-from support.language import END, FRAMES, HEAD, VOCABULARY, WIDTH, write_folder, write_tokenizer
+from support.language import END, FRAMES, HEAD, VOCABULARY, WIDTH, grouped_decoder, write_folder, write_tokenizer
 from support.make import make_check
 from support.onnx_text import normal
 from support.oracle import assert_close
@@ -230,3 +231,13 @@ def test_streamed_text_waits_for_whole_characters_and_keeps_spaces(built):
     tokenizer._tokenizer.decoder = decoders.Sequence(steps)
     assert list(tokenizer.stream(range(5))) == ["caf", "\xe9", " au", " lait"]
     assert list(tokenizer.stream([4], after=[3])) == [" lait"]
+
+
+@pytest.mark.slow
+def test_a_windowed_cache_gives_what_a_full_one_does(tmp_path):
+    folder = write_folder(tmp_path, "grouped")
+    onnx.save(grouped_decoder(", local_window_size = 5"), folder / "model.onnx")
+    expected = OrtDecoder(folder).greedy(PROMPT, 12)
+    onnx.save(grouped_decoder(", local_window_size = 5, sliding_window_cache = 1"), folder / "model.onnx")
+    assert list(afe.generate(afe.compile(folder, context=CONTEXT), PROMPT, 12, [])) == expected
+    assert OrtDecoder(folder).greedy(PROMPT, 12) == expected

@@ -126,7 +126,7 @@ def plain_decoder():
       }}""")
 
 
-def grouped_decoder():
+def grouped_decoder(more_attributes=""):
     """The cache grows inside GroupQueryAttention, which only counts the mask."""
     cache = f"float[batch, {KEY_HEADS}, past, head_size]"
     return _model(f"""
@@ -143,7 +143,7 @@ def grouped_decoder():
         k = MatMul (x, wk)
         v = MatMul (x, wv)
         attended, present.0.key, present.0.value = com.microsoft.GroupQueryAttention
-          <num_heads = {HEADS}, kv_num_heads = {KEY_HEADS}, do_rotary = 1>
+          <num_heads = {HEADS}, kv_num_heads = {KEY_HEADS}, do_rotary = 1 {more_attributes}>
           (q, k, v, past_key_values.0.key, past_key_values.0.value, last32, total32, cosines, sines)
         {_LOGITS.format("logits")}
       }}""")

@@ -164,7 +164,9 @@ def group_query_attention(
     `new_lengths` says how many of the new tokens are not padding.
     """
     is_quantized = k_quant_type != "NONE" or v_quant_type != "NONE"
-    check(not is_quantized and not sliding_window_cache, "afe has only a float cache of full length: export with one")
+    # Nothing outside reads a cache that is state, so it may keep the tokens that the window has passed.
+    is_full_length = not sliding_window_cache or (past_key in g.session.state and is_open(past_key))
+    check(not is_quantized and is_full_length, "afe has only a float cache of full length: export with one")
     check(query_norm is None and key_norm is None, "afe does not normalise inside it: export the model for the CPU")
     check(not g.wants(3), "afe does not give its scores: export the model without output_qk")
     check((past_key is None) == (past_value is None), "past_key and past_value go together")
@@ -173,6 +175,7 @@ def group_query_attention(
     batch, _, tokens, _ = sizes_of(query)
     past = 0 if past_key is None else sizes_of(past_key)[TOKEN_AXIS]
     is_whole = new_lengths is None and _uses_all(g, past_key, last_positions, past + tokens)
+    check(is_whole or not sliding_window_cache, "a windowed cache needs sequences without padding")
     if is_whole:
         lengths, used = g.operand(past + tokens, np.int32), g.operand(past, np.int32)
     else:
