@@ -2,6 +2,7 @@
 
     python bench/fusion.py                          seven models on kestrel with a vector unit
     python bench/fusion.py unet --target npu.yaml --rtl
+    python bench/fusion.py --scaling 20
     python bench/fusion.py --stream PYTHON          PYTHON is an interpreter that has stream-dse
 
 Cycles are the estimate for the whole model, with the stages off the MLA. The least traffic is the layers' weights, the
@@ -36,6 +37,8 @@ from engines import load_onnxruntime
 from fusion_stream import compare_with_stream
 from models import SHARED, fetch
 from samples import PIXELS, feeds_for
+from scaling import chain_model, int8_layer
+from scaling import measure as measure_compile
 from workloads import SHAPES, fix_shapes
 
 ACCELERATORS = SHARED / "accelerators"
@@ -50,6 +53,7 @@ BEFORE = {
 }
 """Cycles on kestrel before afe had fusion or a vector unit, and when its commands took no time."""
 GENERATED = ("unet", "espcn")
+NODES_IN_A_LAYER, SCALING_SIDE = 4, 160
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,21 @@ def table(results: list[Result], is_kestrel: bool) -> str:
     return columns(list(zip(*kept, strict=True)), right=range(1, len(kept)))
 
 
+def scaling(target: Path, folder: Path, layers: int) -> str:
+    """Cold compiles of two chains of convolutions on large images, one ten times as long as the other."""
+    rows = []
+    for count in (layers, 10 * layers):
+        model = chain_model(int8_layer, NODES_IN_A_LAYER * count)
+        for dim in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+            dim.dim_value = SCALING_SIDE
+        onnx.save(model, path := folder / f"chain{count}.onnx")
+        rows.append(measure_compile(path, str(target)))
+    lines = [
+        [name, *(f"{x:.1f}" for x in (rows[0][name], rows[1][name], rows[1][name] / rows[0][name]))] for name in rows[0]
+    ]
+    return columns([["", f"{layers} layers", f"{10 * layers} layers", "ratio"], *lines], right=range(1, 4))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"some of {', '.join(BEFORE)} (default: all)")
@@ -159,6 +178,7 @@ def main() -> int:
     parser.add_argument("--samples", type=int, default=2, metavar="N", help="samples for the dB (default: 2)")
     parser.add_argument("--rtl", action="store_true", help="also run each model on the RTL, which takes minutes")
     parser.add_argument("--stream", metavar="PYTHON", help="compare with Stream, in place of the models' table")
+    parser.add_argument("--scaling", type=int, metavar="N", help="time compiles of N and 10 N layers, in its place")
     args = parser.parse_args()
     names = args.models or list(BEFORE)
     if unknown := sorted(set(names) - set(BEFORE)):
@@ -173,6 +193,9 @@ def main() -> int:
         if target is None:
             target = folder / "kestrel.yaml"
             target.write_text((ACCELERATORS / target.name).read_text() + "\nvector_unit: {lanes: 32}\n")
+        if args.scaling:
+            print(scaling(target, folder, args.scaling))
+            return 0
         results = []
         for model in names:
             results.append(measure(model, target, folder, args))

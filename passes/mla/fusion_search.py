@@ -22,10 +22,12 @@ from .sampling import Sample
 from .stack import Stack, StackQueues
 from .stack_shape import StackShape, UnfusableError
 
-MOST_STEPS = 24
+MOST_STEPS = 16
 """In one stack. This keeps the search's time in proportion to the stage's length."""
 SHORT_STEPS = 3
-"""A longer stack is not cut by channels, and neither starts nor ends at a peak of the bytes that are live."""
+"""A longer stack is not cut by channels, and starts and ends only where few bytes are live."""
+PLATEAU_STEPS = 4
+"""Where as many bytes are live from step to step, it may do so at every so many."""
 BEAM = 6
 """The sets of tensors on chip that are kept at each place."""
 SHARES = (0.98, 0.92, 0.84, 0.7, 0.5)
@@ -36,7 +38,10 @@ LEAST_TILE_SHARE, WANTED_TILE_SHARE = 1 / 10, 1 / 4
 """Of a memory, for the tiles of a layer on its own."""
 FIRST_TILE_SHARE = 1 / 4
 """Of such a layer's transfers or work, whichever is less, at most this part overlaps nothing."""
+FIRST_TILE_ROOM = 1 / 8
+"""Nor does more than this part of its tiles' room."""
 NEARLY = 1.01
+"""A smaller stripe that is within this of the best is tried too, as it leaves room for the next weights."""
 STRIPS_FROM = 1.08
 """Strips are tried if stripes of whole rows take this many times the cycles that the layers do."""
 _WEIGHTS: dict[Objective, tuple[float, float]] = {"latency": (1, 0.02), "energy": (0.01, 1), "edp": (1, 1)}
@@ -92,7 +97,7 @@ class FusionSearch:
         for buffer in self._homes:
             self._born[plan.tensors[buffer].first].append(buffer)
         self._is_crowded = self._find_crowded()
-        self._is_peak = self._find_peaks()
+        self._is_border = self._find_borders()
         self._constants = {step: constants_of(step, self._hardware) for step in samples}
         self._stacks: dict[tuple[int, int, type[StackShape]], RoughStack | None] = {}
 
@@ -129,43 +134,47 @@ class FusionSearch:
         live = [*live_bytes(list(self._plan.tensors.values())), *[0] * steps]
         return [8 * size > CROWDED * memory.size for size in live[:steps]]
 
-    def _find_peaks(self) -> list[bool]:
-        """For the place before each step, and the end: whether twice the bytes cross it as do near each side."""
+    def _find_borders(self) -> list[bool]:
+        """For the place before each step, and the end: whether a long stack may start or end there."""
+        steps = self._plan.steps
         lives = [Life(x.size, x.first + 1, x.last) for x in self._plan.tensors.values() if x.first < x.last]
-        crossing = [*live_bytes(lives), *[0] * (len(self._plan.steps) + 1)][: len(self._plan.steps) + 1]
+        crossing = [*live_bytes(lives), *[0] * (len(steps) + 1)][: len(steps) + 1]
 
-        def is_peak(place: int) -> bool:
-            sides = crossing[max(place - 2, 0) : place], crossing[place + 1 : place + 3]
-            return all(2 * min(side, default=crossing[place]) < crossing[place] for side in sides)
+        def is_border(place: int) -> bool:
+            own, sides = crossing[place], (crossing[max(place - 2, 0) : place], crossing[place + 1 : place + 3])
+            if not all(sides) or not all(map(self._plan.uses.cuts, steps[place - 1 : place + 1])):
+                return True
+            is_peak = all(2 * min(side) < own for side in sides)
+            return not is_peak and (own < max(sides[0][-1], sides[1][0]) or place % PLATEAU_STEPS == 0)
 
-        return [is_peak(place) for place in range(len(crossing))]
+        return [is_border(place) for place in range(len(crossing))]
 
     def _figure(self, cycles: float, energy: float) -> float:
         return self._cycle_weight * cycles + self._energy_weight * energy
 
     def _best_path(self, capacity: Room) -> _Path | None:
         paths = [[_Path(0, frozenset(), {}, 0)]]
-        for last in range(len(self._plan.steps)):
-            found = [longer for path in paths[last] for longer in self._extend(path, self._plan.steps[last], capacity)]
-            for first in reversed(range(max(last - MOST_STEPS, -1) + 1, last)):
-                if not (self._is_crowded[first] or self._is_crowded[first + 1]):
-                    break
-                if last - first >= SHORT_STEPS and (self._is_peak[first] or self._is_peak[last + 1]):
-                    continue
-                if not self._can_fuse(first, last, capacity):
-                    break
-                if stack := self._rough_stack(first, last, StackShape):
-                    found += [longer for path in paths[first] for longer in self._extend(path, stack, capacity)]
-            for first in reversed(range(max(last - SHORT_STEPS, -1) + 1, last)):
-                if (
-                    not self._follows_channels(self._plan.steps[first + 1])
-                    or self._plan.steps[first] not in self._samples
-                ):
-                    break
-                if stack := self._rough_stack(first, last, ChannelShape):
-                    found += [longer for path in paths[first] for longer in self._extend(path, stack, capacity)]
+        for step in self._plan.steps:
+            found = [longer for path in paths[step.number] for longer in self._extend(path, step, capacity)]
+            for stack in filter(None, self._stacks_up_to(step.number, capacity)):
+                found += [longer for path in paths[stack.shape.first] for longer in self._extend(path, stack, capacity)]
             paths.append(self._pruned(found))
         return min(paths[-1], key=lambda path: path.figure, default=None)
+
+    def _stacks_up_to(self, last: int, capacity: Room) -> Iterator[RoughStack | None]:
+        """The stacks that are worth a look, of those that end with a step."""
+        steps, is_crowded = self._plan.steps, self._is_crowded
+        for first in reversed(range(max(last + 1 - MOST_STEPS, 0), last)):
+            if not (is_crowded[first] or is_crowded[first + 1]):
+                break
+            if last - first < SHORT_STEPS or (self._is_border[first] and self._is_border[last + 1]):
+                if not self._can_fuse(first, last, capacity):
+                    break
+                yield self._rough_stack(first, last, StackShape)
+        for first in reversed(range(max(last + 1 - SHORT_STEPS, 0), last)):
+            if not self._follows_channels(steps[first + 1]) or steps[first] not in self._samples:
+                break
+            yield self._rough_stack(first, last, ChannelShape)
 
     def _can_fuse(self, first: int, last: int, capacity: Room) -> bool:
         """Whether a run of steps, or a longer one, might be a stack."""
@@ -276,7 +285,7 @@ class FusionSearch:
             taken[memory.name] = min(taken[memory.name] + smaller.bytes, room[memory.name])
         first_tile = FIRST_TILE_SHARE * min(sample.cycles, moving)
         if total := sum(move.bytes for move in moves.values()):
-            first_tile = min(first_tile, FIRST_TILE_SHARE**2 * moving * max(sum(taken.values()) / total, 1 / 64) * 2)
+            first_tile = min(first_tile, FIRST_TILE_ROOM * sum(taken.values()) * moving / total)
         latency = len(moves) * hardware.accelerator.latency(hardware.top)
         return Rough(max(sample.cycles, moving) + first_tile + latency, sample.energy + energy, moving, taken)
 

@@ -118,7 +118,7 @@ class StageMapper:
         stated = {step: self._stated_fusion(step) for step in plan.layers}
         plan.lay_out({step.number: fusion.planes for step, fusion in stated.items() if fusion.planes})
         stacks = plan.stacks_of({step: fusion.stack for step, fusion in stated.items() if fusion.stack})
-        fused = [step for stack in stacks for step in stack.shape.layers]
+        fused = dict.fromkeys(step for stack in stacks for step in stack.shape.layers)
         alone = {step: self._requests[step] for step in plan.layers if step not in fused}
         homes = dict(plan.stated_homes(stacks)) | requested_homes(plan, alone)
         homes |= {buffer: home for step in fused for buffer, home in plan.resident_homes(step, stated[step].resident)}
@@ -137,7 +137,7 @@ class StageMapper:
     def _arrange_fused(self, plan: StagePlan, fixed: Homes) -> _Priced | None:
         """Arrange a plan as the search finds best, and price it. Returns None if that fuses and prefetches nothing."""
         free = [step for step in plan.layers if not self._is_settled(step)]
-        if len(plan.steps) < 2 or not free:
+        if len(plan.steps) < 2 or not free or not any(map(self.hardware.resident, ("I", "W", "O"))):
             return None
         try:
             plan.lay_out(self._sampler.choose_planes(plan, free))
