@@ -2,7 +2,7 @@
 
 An array of columns fetches consecutive bytes in one beat. In a plane the taps of a depthwise window are neighbours, and
 so are the pixels of a layer that has too few filters to fill the columns. The array can only step from plane to plane,
-so each layer that touches such a tensor must unroll its channels by exactly one plane.
+so each layer that touches such a tensor must unroll its channels by exactly one plane, or its filters by whole planes.
 """
 
 from collections.abc import Iterator, Mapping
@@ -141,6 +141,12 @@ def required_unrolls(views: Mapping[str, View]) -> list[tuple[str, int]]:
     ]
 
 
+def spans_planes(step: LayerStep, plane: int) -> bool:
+    """Whether a step of a layer may write several planes of this size at once."""
+    sizes = step.form.sizes
+    return sizes["G"] == 1 and sizes["K"] % plane == 0
+
+
 def useful_planes(step: LayerStep, hardware: Hardware) -> Iterator[tuple[int, float]]:
     """Sizes of plane for a layer's image, each with about the cycles that its fetches or steps would then take."""
     array, sizes, form = array_of(hardware.accelerator), step.form.sizes, step.form
@@ -171,6 +177,8 @@ def spatial_in_planes(step: LayerStep, required: Mapping[str, int], accelerator:
     (column_axis,) = (axis for axis, _ in accelerator.axes if axis != array.row_axis)
     loop = "G" if "G" in required or sizes["K"] == 1 else "K"
     channels = required.get(loop) or even_part(sizes[loop], array.columns)
+    if loop in required and spans_planes(step, channels):
+        channels *= even_part(sizes[loop] // channels, max(array.columns // channels, 1))
     spatial = {column_axis: {loop: channels, "OX": even_part(sizes["OX"], max(array.columns // channels, 1))}}
     if "C" in required:
         spatial[array.row_axis] = {"C": required["C"]}

@@ -27,7 +27,7 @@ from ...targets.dataflow import COPY_CYCLES, FILL_CYCLES, STEP_CYCLES
 from .dataflow import LayerStep, MoveStep, buffer_of
 from .hardware import Hardware, port_of
 from .plan import StagePlan, name_of
-from .planes import required_unrolls
+from .planes import required_unrolls, spans_planes
 
 _ROW_AXES = 2
 """The last axes of a tile, which make up a row."""
@@ -124,7 +124,9 @@ def _check_planes(plan: StagePlan, step: LayerStep, mapping: schedule.Mapping) -
     direct = {name: x for name, x in step.views.items() if x.line and homes[name] is hardware.spanning(name)[0]}
     for loop, plane in required_unrolls(direct):
         spatial, _ = from_schedule(mapping, step.form.hardware_layer)
-        if extent(unrolls(spatial), loop) != plane:
+        lanes = extent(unrolls(spatial), loop)
+        is_output_in_planes = loop == "K" and "O" in direct and direct["O"].blocks[-1] == plane
+        if lanes != plane and not (is_output_in_planes and lanes % plane == 0 and spans_planes(step, plane)):
             raise MappingError(f"an operand lies in planes of {plane} channels, so it must unroll {loop} by that")
 
 

@@ -103,12 +103,15 @@ class RoughStack:
         return [option for scale in scales for option in self._options(scale)]
 
     def _scales(self) -> Sequence[int]:
-        """Channels go in whole steps of the first layer. A depthwise layer was sampled on planes of one such step."""
+        """Channels go in whole steps of the first layer. A depthwise layer that was sampled on planes goes by those."""
         if not self.shape.by_channels:
             return ROW_SCALES
         first = next(member for member in self.shape.members if isinstance(member.step, LayerStep))
         unrolled = self._samples[self.shape.layers[0]].unrolled[first.rows.loop]
-        return [unrolled] if first.step.views["O"].line else [unrolled * scale for scale in CHANNEL_SCALES]
+        output = first.step.views["O"]
+        if output.line:
+            return [max(output.blocks) or unrolled]
+        return [unrolled * scale for scale in CHANNEL_SCALES]
 
     def _options(self, column_scale: int) -> Iterator[StripeOption]:
         """Ever taller stripes, until one is the whole strip, or is too large for its memory."""

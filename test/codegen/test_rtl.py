@@ -20,6 +20,7 @@ from support.mla import StageBuilder, target_with
 from support.rtl import (
     SMALLEST,
     TARGETS,
+    check_planes,
     check_random_layers,
     check_random_moves,
     check_random_stacks,
@@ -55,8 +56,8 @@ def test_any_legal_mapping_gives_the_same_bits():
     for seed in range(2):
         check_random_layers(TARGETS["uneven"], seed)
     check_random_moves(TARGETS["uneven"], 0)
-    for seed in (0, 2):
-        check_random_stacks(TARGETS["uneven"], seed)
+    check_random_stacks(TARGETS["uneven"], 2)
+    check_planes(TARGETS["uneven"])
     check_rounding(TARGETS["uneven"])
 
 

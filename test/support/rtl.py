@@ -8,11 +8,16 @@ from dataclasses import replace
 import numpy as np
 
 import afe
-from afe.algebra.nest import extent, unrolls
+from afe.algebra.nest import Stacking, extent, unrolls
+from afe.api.compiler import run_passes
 from afe.api.inspection.rtl import run_on_rtl
 from afe.codegen.rtl.sources import rtl_sources, write_sources
 from afe.dialects import graph
 from afe.dialects.common.tensors import size_of
+from afe.dialects.mla import LayerOp
+from afe.mapping.accelerator.search import Fusion
+from afe.passes.mla.form_layers import FormLayersPass
+from afe.passes.mla.map_layers import record_fusion
 from afe.runtime.interpreter import interpret
 from afe.targets.accelerator import Accelerator, Commands, VectorUnit
 from afe.targets.dataflow import array_of
@@ -132,6 +137,18 @@ def check_random_stacks(accelerator, seed):
     """A network with branches and copies, under random stacks, stripes, planes and prefetches."""
     build, module = random_network(seed, accelerator)
     fuse_at_random(random.Random(seed), module, accelerator)
+    return _assert_same_bits(build, module, accelerator)
+
+
+def check_planes(accelerator):
+    """A layer with packed weights and a residual, whose steps each write two planes, and a last step one."""
+    build = StageBuilder(0)
+    x = build.layer(build.argument((1, 5, 4, 3)), 6)
+    module = build.module([build.layer(build.layer(x, 6, residual=x), 2)], target_with(accelerator))
+    run_passes(module, [FormLayersPass()])
+    _, writer, reader = (op for op in module.walk() if isinstance(op, LayerOp))
+    record_fusion(writer, Fusion(Stacking(layers=2, rows=2), prefetch=True))
+    record_fusion(reader, Fusion(planes=2))
     return _assert_same_bits(build, module, accelerator)
 
 

@@ -66,7 +66,7 @@ def small_unet(build, side=16, width=4):
 
 def _random_block(rng, build, x):
     batch, height, width, channels = shape_of(x)
-    filters = rng.randint(2, 7)
+    filters = rng.randint(2, 8)
     kinds = ["conv", "conv", "residual", "branches", "dilated", "uneven", "scaled", "rows"]
     kinds += ["strided", "pool", "subsampled"] * (min(height, width) > 5) + ["up", "shuffle"] * (height < 12)
     kinds += ["hourglass"] * (height % 2 == width % 2 == 0)

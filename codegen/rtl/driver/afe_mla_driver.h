@@ -109,8 +109,9 @@ static inline uint32_t bits_of(double number) { return (union { float number; ui
 /* Whether steps of `lanes` from `first` each take one block of an axis, whose elements are the tile's innermost. */
 static inline int steps_by_planes(const afe_mla_tile *tile, int axis, int64_t lanes, int64_t first) {
   int64_t block = tile->blocks[axis];
-  int is_innermost = axis == AFE_MLA_RANK - 1 || (axis == AFE_MLA_RANK - 2 && tile->box[axis + 1].count == 1);
-  return block && block == lanes && is_innermost && tile->strides[axis] == size_of(tile->type) &&
+  int is_innermost = axis >= AFE_MLA_RANK - 2;
+  int64_t inside = axis == AFE_MLA_RANK - 2 ? tile->box[axis + 1].count : 1;
+  return block && block == lanes && is_innermost && tile->strides[axis] == inside * size_of(tile->type) &&
          first % block == 0 && tile->jumps[axis] % block == 0;
 }
 
@@ -118,6 +119,7 @@ static inline int steps_by_planes(const afe_mla_tile *tile, int axis, int64_t la
 static inline int is_beyond_reach(const afe_mla_tile *tile, const int64_t *lanes, const int64_t *first) {
   EACH(axis, AFE_MLA_RANK) {
     int has_blocks = tile && tile->blocks[axis] && tile->box[axis].count > tile->blocks[axis];
+    if (has_blocks && axis == AFE_MLA_RANK - 2 && lanes[axis + 1] != tile->box[axis + 1].count) return 1;
     if (has_blocks && !steps_by_planes(tile, (int)axis, lanes[axis], first[axis])) return 1;
   }
   return 0;
@@ -163,5 +165,15 @@ Stream afe_driver_stream(afe_mla *mla, const afe_mla_tile *tile, afe_mla_directi
 void afe_driver_program(afe_mla *mla, Drain *drain, const int64_t *first, const int64_t *corner,
                         const afe_mla_tile *target, const afe_mla_tile *sums, afe_mla_direction sums_way,
                         const afe_mla_post *post);
+
+/* afe_mla_planes.c */
+
+/* Whether each step of a layer writes several whole planes of its output. */
+int afe_driver_spans_planes(const afe_mla_layer *layer, const afe_mla_tile *output);
+
+/* As afe_mla_mac, for such a layer. */
+void afe_driver_mac_in_groups(afe_mla *mla, const afe_mla_layer *layer, const afe_mla_range loops[AFE_MLA_LOOPS],
+                              const afe_mla_tile *output, const afe_mla_tile *image, const afe_mla_tile *weights,
+                              const afe_mla_post *post);
 
 #endif

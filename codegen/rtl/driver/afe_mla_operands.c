@@ -44,7 +44,7 @@ void afe_driver_lay_out(Stream *stream, afe_mla_type type, const int order[LOOPS
 
 void afe_driver_step_by_planes(Stream *stream, const afe_mla_tile *tile, int axis, int loop, const int64_t *unrolls,
                                const int64_t *first) {
-  if (!steps_by_planes(tile, axis, unrolls[loop], first[loop])) return;
+  if (!steps_by_planes(tile, axis, unrolls[loop], first[loop]) || stream->walked >> loop & 1) return;
   /* A step's lanes are one run, so the stride only tells where a step starts, which is at the start of a plane. */
   int64_t stride = tile->jumps[axis] / tile->blocks[axis];
   stream->base += first[loop] * (stream->strides[loop] - stride);

@@ -151,6 +151,10 @@ void afe_mla_mac(afe_mla *mla, const afe_mla_layer *layer, const afe_mla_range l
                  const afe_mla_tile *output, const afe_mla_tile *image, const afe_mla_tile *weights,
                  const afe_mla_post *post) {
   if (!mla || mla->has_failed) return;
+  if (weights && afe_driver_spans_planes(layer, output)) {
+    afe_driver_mac_in_groups(mla, layer, loops, output, image, weights, post);
+    return;
+  }
   Mac mac = {.fill = layer->fill, .has_weights = weights != NULL, .drain.combine = layer->combine};
   EACH(loop, LOOPS) {
     mac.nest.first[loop] = loops[loop].first;
