@@ -174,8 +174,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"some of {', '.join(BEFORE)} (default: all)")
     parser.add_argument("--target", type=Path, help="a target file (default: kestrel with a vector unit)")
-    parser.add_argument("--calibration", type=int, default=8, metavar="N", help="samples to calibrate on (default: 8)")
-    parser.add_argument("--samples", type=int, default=2, metavar="N", help="samples for the dB (default: 2)")
+    parser.add_argument(
+        "--calibration", type=int, default=16, metavar="N", help="samples to calibrate on (default: 16)"
+    )
+    parser.add_argument("--samples", type=int, default=8, metavar="N", help="samples for the dB (default: 8)")
     parser.add_argument("--rtl", action="store_true", help="also run each model on the RTL, which takes minutes")
     parser.add_argument("--stream", metavar="PYTHON", help="compare with Stream, in place of the models' table")
     parser.add_argument("--scaling", type=int, metavar="N", help="time compiles of N and 10 N layers, in its place")

@@ -130,7 +130,8 @@ class _Tally:
         issuing = self._issue.dma if moved_by(cost, hardware) else cost.onload
         cycles = max(cost.cycles - cost.issue - cost.drain - issuing, *beats.values(), 1)
         self._own_cycles[task.step.number] += times * round(cycles)
-        return Command(task.queue, [Piece(cycles, beats)], cost.host_cycles, task.waits, task.signals, False)
+        unit = "vector" if task.step.form.program else "array"
+        return Command(task.queue, [Piece(cycles, beats)], cost.host_cycles, task.waits, task.signals, unit)
 
     def _add_piece(self, step: LayerStep, times: int) -> Cost:
         cost, hardware = layer_cost(self._plan, step), self._plan.hardware

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..cost.timeline import ROUNDING, Piece, shared_rates
 
@@ -18,6 +18,8 @@ _FOLLOWED_STRIPES, _FOLLOWED_OUTSIDE = 20, 6
 """Loads run two stripes ahead and stores two behind, so only the middle of a long run shows its pace."""
 _PERIOD = 2
 """Iterations are followed and measured in such numbers: one for each of two buffers."""
+_VECTOR_RANK = float(1 << 62)
+"""Ports serve the vector unit after DMA, and before the array."""
 
 
 class Event(NamedTuple):
@@ -37,7 +39,7 @@ class Command(NamedTuple):
     issue_cycles: float
     waits: Sequence[Event] = ()
     signals: Sequence[Event] = ()
-    is_transfer: bool = True
+    unit: Literal["dma", "vector", "array"] = "dma"
 
 
 class Repeat(NamedTuple):
@@ -79,7 +81,7 @@ class _Host:
         self.queues = defaultdict[int, deque[_Issued]](deque)
         self.issued: list[_Issued] = []
         self._events: dict[int, _Issued] = {}
-        self._time, self._has_computed = 0.0, False
+        self._time, self._has_run_array = 0.0, False
 
     def issue(self, program: Sequence[Repeat | Command], stripe: int) -> list[_Followed]:
         loops: list[_Followed] = []
@@ -97,9 +99,12 @@ class _Host:
 
     def _issue_command(self, command: Command, stripe: int) -> None:
         self._time += command.issue_cycles
-        self._has_computed |= not command.is_transfer
-        # What the array needs for its first run goes before all else.
-        pieces = deque(piece if self._has_computed else piece._replace(rank=0) for piece in command.pieces)
+        self._has_run_array |= command.unit == "array"
+        pieces = deque(command.pieces)
+        if command.unit == "vector":
+            pieces = deque(piece._replace(rank=_VECTOR_RANK) for piece in pieces)
+        elif not self._has_run_array:  # What the array needs for its first run goes before all else.
+            pieces = deque(piece._replace(rank=0) for piece in pieces)
         awaited = (event.in_stripe(stripe) for event in command.waits)
         issued = _Issued(pieces, self._time, [self._events[event] for event in awaited if event in self._events])
         self._events |= {event.in_stripe(stripe): issued for event in command.signals}
