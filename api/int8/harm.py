@@ -13,7 +13,7 @@ from math import prod
 import numpy as np
 from xdsl.ir import Operation
 
-from ...dialects.common.tensors import Array, sizes_of
+from ...dialects.common.tensors import Array
 from ...dialects.graph import ContractionOp, GatherOp, constant_value
 from ...passes.int8.equalisation import Equalisation
 from ...passes.int8.layer_weights import by_weight, finite_weights
@@ -23,7 +23,6 @@ from ...passes.int8.quantize_plan import Choice, Precision, RoundingPlan, embedd
 from ..progress import Countdown
 from .calibration import Trial
 from .gradients import Arrays, backward, forward, sizes_in_run
-from .outputs import Noise, small_axis
 from .rounding import Rounder
 
 _SUMS = 64
@@ -73,7 +72,7 @@ class Harm:
         self._measure(trials, Countdown(rounder.progress, "measure each rounding's harm", len(trials)))
 
     def _measure(self, trials: Sequence[Trial], countdown: Countdown) -> None:
-        signals = {value: Noise(small_axis(sizes_of(value))) for value in trials[0].exact}
+        signals = {value: self._calibration.outputs.no_noise(value) for value in trials[0].exact}
         for trial in trials:
             for value, exact in trial.exact.items():
                 signals[value].add(exact, exact)

@@ -7,7 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from ...algebra.sizes import Size, greatest
 from ...dialects.common.interfaces import free_values
-from ...dialects.common.tensors import Array, dtype_of, is_bounded, rank_of, room_of
+from ...dialects.common.tensors import Array, dtype_of, is_bounded, rank_of, room_of, sizes_of
 from ...dialects.graph import ArgsortOp, HostOp, OrderedOp, Primitive, SoftmaxOp, SuppressOp
 from ...dialects.graph.sizes import is_sized_by_data
 from ...passes.int8.quantize_plan import embeddings, layers
@@ -21,6 +21,8 @@ _LEAST_POSITIONS = 8
 """An output is small if its shortest axis has at most `_MOST_CHANNELS`, each with at least this many positions."""
 _CHANNEL_SHARE = 0.125
 """How much one channel's ratio of noise to signal counts beside its output's: it may be 9 dB worse."""
+_LOGIT_LEVEL = 2.5
+"""A softmax answers to absolute errors. With those 25 dB below this, even two equal probabilities have 20 dB."""
 _ATTENTION_RANK = 3
 """The least rank of attention weights: a batch, queries and keys."""
 
@@ -28,9 +30,9 @@ _ATTENTION_RANK = 3
 class Noise:
     """The energy of a tensor and of its error, in each channel."""
 
-    def __init__(self, axis: int | None = -1):
-        """With no `axis`, the tensor is one channel."""
-        self.axis = axis
+    def __init__(self, axis: int | None = -1, level: float | None = None):
+        """With no `axis`, the tensor is one channel. With a `level`, that counts as each element's signal."""
+        self.axis, self._level = axis, level
         self.signal: Array = np.zeros(1)
         self.noise: Array = np.zeros(1)
 
@@ -43,6 +45,8 @@ class Noise:
                 is_counted = np.isfinite(exact)
                 errors = np.where(is_counted, np.nan_to_num(errors, nan=np.inf), 0)
                 exact = np.where(is_counted, exact, 0)
+            if self._level is not None:
+                exact = np.full_like(exact, self._level)
             self.signal = self.signal + np.einsum("pc,pc->c", exact, exact)
             self.noise = self.noise + np.einsum("pc,pc->c", errors, errors)
 
@@ -116,9 +120,9 @@ class Outputs:
         self.results = list(dict.fromkeys(filter(is_measurable, block.last_op.operands)))
         noisy = _downstream(block, {*layers(block), *embeddings(block)})
         self.watched = list(dict.fromkeys([*self.results, *filter(noisy.__contains__, _decided_on(block))]))
-        if with_logits:
-            finals = [value.owner for value in self.results if isinstance(value.owner, SoftmaxOp)]
-            self.watched += [op.input for op in finals if op.input in noisy and op.input not in self.watched]
+        finals = [value.owner for value in self.results if with_logits and isinstance(value.owner, SoftmaxOp)]
+        self._logits = [op.input for op in finals if op.input in noisy and op.input not in self.watched]
+        self.watched += self._logits
         choosing = [
             op
             for op in block.ops
@@ -128,6 +132,10 @@ class Outputs:
         """Those whose rows the least noise may put in another order, so that they cannot be compared."""
         softmaxes = [op for op in block.ops if isinstance(op, SoftmaxOp) and rank_of(op.result) >= _ATTENTION_RANK]
         self.attention: list[SSAValue] = [op.result for op in softmaxes if op.axis.data == rank_of(op.result) - 1]
+
+    def no_noise(self, value: SSAValue) -> Noise:
+        """Where to add up the noise of a watched tensor."""
+        return Noise(small_axis(sizes_of(value)), _LOGIT_LEVEL if value in self._logits else None)
 
     def padding(self, arrays: Arrays) -> dict[SSAValue, Array]:
         """The padded positions, [batch, length], of each watched tensor that has some: no query attends to them."""

@@ -16,7 +16,6 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from ...dialects.common.module import main_function, returned
-from ...dialects.common.tensors import sizes_of
 from ...dialects.graph import ConstantOp, DequantizeOp
 from ...dialects.graph.builder import folded
 from ...dialects.text import make_context
@@ -28,7 +27,7 @@ from ..progress import Countdown
 from .calibration import Trial, body
 from .costs import Costs, interpreted_seconds
 from .harm import LEFT_IN_WORDS, Harm
-from .outputs import PERFECT, Noise, small_axis
+from .outputs import PERFECT, Noise
 from .rounding import Rounder, copy_of
 
 TARGET_SQNR = 25.0
@@ -124,7 +123,7 @@ class Search:
         else:
             _dequantize_constants(body(copy))
         places = [*self._results, *(value for value in watched if value not in self._results)]
-        noises = {value: Noise(small_axis(sizes_of(value))) for value in self.trials[0].exact}
+        noises = {value: self.calibration.outputs.no_noise(value) for value in self.trials[0].exact}
         name = f"try a choice of precisions (run {len(self._noises) + 1} of up to about {_MOST_RUNS})"
         countdown = Countdown(self.rounder.progress, name, len(self.trials))
         for trial in self.trials:
