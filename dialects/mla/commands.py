@@ -86,7 +86,7 @@ class ProgramOp(BodyOp):
 
 @irdl_op_definition
 class StepOp(BodyOp):
-    """A layer or a copy. It ends when all of its commands have."""
+    """A layer, a copy, or a stack of them. It ends when all of its commands have."""
 
     name = "mla.step"
     traits = traits_def(NoTerminator(), HasParent(ProgramOp))

@@ -152,7 +152,8 @@ afe_mla *afe_mla_open(const afe_mla_chip *chip);
 int afe_mla_close(afe_mla *mla);
 
 /* Copy the box of the tile in the lower memory (of the target, within one memory), which the other tile must hold.
- * With `post`, the source holds int32 sums, and they are post-processed on the way. */
+ * With `post`, the source holds int32 sums, and they are post-processed on the way. Within one memory, the target
+ * may overlap the source if it lies whole rows lower. */
 void afe_mla_dma(afe_mla *mla, int queue, const afe_mla_tile *target, const afe_mla_tile *source,
                  const afe_mla_post *post);
 
@@ -177,7 +178,7 @@ void afe_mla_signal(afe_mla *mla, int queue, int64_t event);
 /* The queue's later commands wait for what the event now stands for, which at the start of a step is nothing. */
 void afe_mla_wait(afe_mla *mla, int queue, int64_t event);
 
-/* End a step, which is a layer or a copy: wait for all queues. */
+/* End a step, which is a layer, a copy or a stack of them: wait for all queues. */
 void afe_mla_finish(afe_mla *mla);
 
 /* `length` indices from `first`, cut short at `size`. */

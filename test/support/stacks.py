@@ -19,6 +19,7 @@ from afe.passes.mla.stack_shape import StackShape
 from afe.passes.rewriting import stages
 from afe.runtime.interpreter import interpret
 from afe.targets.accelerator import Accelerator
+from afe.targets.dataflow import array_of
 
 from .accelerators import memory
 from .mla import StageBuilder, target_with
@@ -117,8 +118,10 @@ def fuse_at_random(rng, module, accelerator):
     """State stacks, stripes, tensors on chip and prefetches, but no mappings. Returns the stacks."""
     run_passes(module, [FormLayersPass()])
     plan = StagePlan(stages(module)[0], Hardware(accelerator))
+    if plan.hardware.resident("O") is None:
+        return []
     plane, planes = rng.choice([2, 3]), {}
-    for step in (step for step in plan.layers if rng.random() < 0.5):
+    for step in (step for step in plan.layers if rng.random() < 0.5 and array_of(accelerator).row_axis):
         with suppress(MappingError):
             plan.lay_out(planes | {step.number: plane})
             planes = plan.planes
@@ -126,7 +129,8 @@ def fuse_at_random(rng, module, accelerator):
     stacks, first = [], 0
     while first < len(plan.steps):
         lasts = [min(first + rng.randint(1, 9), len(plan.steps) - 1) for _ in range(4)]
-        stack = next(filter(None, (_random_stack(rng, plan, first, last) for last in lasts)), None)
+        drawn = filter(None, (_random_stack(rng, plan, first, last) for last in lasts))
+        stack = next((x for x in drawn if _fits(sum(buffer.size for buffer in x.buffers.values()), plan)), None)
         stacks += [stack] if stack else []
         first = stack.shape.last + 1 if stack else first + 1
     plan.arrange(stacks, (), {})
@@ -135,11 +139,18 @@ def fuse_at_random(rng, module, accelerator):
     stated = {x.buffer for step in plan.layers for x in step.views.values()}
     crossing = [x for x in plan.tensors if x in plan.lives and x in stated - touched_by_lone_steps - blocked]
     later = [step.number for step in plan.layers if step not in plan.groups[0].steps]
-    homes = {buffer: plan.hardware.resident("O") for buffer in crossing if rng.random() < 0.5}
+    homes = {
+        buffer: plan.hardware.resident("O") for buffer in crossing if _fits(buffer.size, plan) and rng.random() < 0.5
+    }
     plan.arrange(stacks, [number for number in later if rng.random() < 0.4], homes)
     for step in plan.layers:
         record_fusion(step.op, plan.fusion_of(step))
     return stacks
+
+
+def _fits(size, plan):
+    """With room for several such."""
+    return 8 * size < plan.hardware.resident("O").size / 4
 
 
 def randomly_fused(seed, accelerator):
