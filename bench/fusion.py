@@ -53,6 +53,8 @@ BEFORE = {
 }
 """Cycles on kestrel before afe had fusion or a vector unit, and when its commands took no time."""
 GENERATED = ("unet", "espcn")
+SAMPLES = {"ppocr-cls": 32, "efficientnet-lite0": 4, "minilm": 4}
+"""A model with few outputs needs more samples for its dB than the 2 that the others get."""
 NODES_IN_A_LAYER, SCALING_SIDE = 4, 160
 
 
@@ -97,7 +99,7 @@ def measure(name: str, target: Path, folder: Path, args: argparse.Namespace) -> 
     source = onnx.load(model_path(name, folder))
     inputs = fix_shapes(source, SHAPES.get(name))
     onnx.save(source, path := folder / "model.onnx")
-    calibration, samples = feeds_for(name, inputs, args.calibration, args.samples)
+    calibration, samples = feeds_for(name, inputs, args.calibration, args.samples or SAMPLES.get(name, 2))
     is_quantized = any("QuantizeLinear" in node.op_type for node in source.graph.node)
     start = sum(os.times()[:4])
     model = afe.compile(path, target, calibration=None if is_quantized else calibration)
@@ -177,7 +179,7 @@ def main() -> int:
     parser.add_argument(
         "--calibration", type=int, default=16, metavar="N", help="samples to calibrate on (default: 16)"
     )
-    parser.add_argument("--samples", type=int, default=8, metavar="N", help="samples for the dB (default: 8)")
+    parser.add_argument("--samples", type=int, metavar="N", help="samples for the dB (default: 2 to 32)")
     parser.add_argument("--rtl", action="store_true", help="also run each model on the RTL, which takes minutes")
     parser.add_argument("--stream", metavar="PYTHON", help="compare with Stream, in place of the models' table")
     parser.add_argument("--scaling", type=int, metavar="N", help="time compiles of N and 10 N layers, in its place")

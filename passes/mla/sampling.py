@@ -81,7 +81,7 @@ class KnownLayer:
     request: Request
 
 
-class Sampler:
+class LayerSampler:
     def __init__(self, hardware: Hardware, options: Options, known: Callable[[LayerStep], KnownLayer]):
         self._hardware, self._options, self._known = hardware, options, known
         self._samples: dict[object, Sample] = {}

@@ -31,7 +31,7 @@ from .naming import LayerNames, in_own_loops
 from .plan import Homes, StagePlan
 from .pricing import layer_cost
 from .rough_costs import least_unfused_cycles
-from .sampling import KnownLayer, Sampler
+from .sampling import KnownLayer, LayerSampler
 
 if TYPE_CHECKING:
     from ...mapping.accelerator.files import MappingFile
@@ -56,7 +56,7 @@ class StageMapper:
         steps.sort(key=lambda step: step.form.weights is None)  # A node's name goes to its product, if it has one.
         self._named = {step: self.names.name(step.op, step.form.layer) for step in steps}
         self._requests = {step: Request() if file is None else self._request(file, step) for step in steps}
-        self._sampler = Sampler(self.hardware, self._mapper.options, self._known)
+        self._sampler = LayerSampler(self.hardware, self._mapper.options, self._known)
         self._progress: Callable[[str], None] | None = None
 
     @property
