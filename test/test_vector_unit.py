@@ -8,10 +8,11 @@ import pytest
 
 import afe
 from afe.api.compiler import read_model, run_passes
-from afe.api.inspection.estimates import counted_estimates
+from afe.api.inspection.estimates import counted_estimates, layer_estimates
 from afe.api.inspection.timeline import record_timeline
 from afe.api.int8.precision_file import op_names
 from afe.api.int8.quantization import Int8Options, quantize_module
+from afe.api.mapper import map_model
 from afe.dialects.common.module import main_function, set_target
 from afe.passes.int8.quantize_plan import can_take_words, layers
 from afe.passes.pipeline import QUANTIZE, SIMPLIFY, configured
@@ -124,3 +125,18 @@ def test_the_array_multiplies_two_tensors_that_have_zero_points(vector_unit):
     module = in_integers(model, target)
     assert backends(flow(module, target, whatever_it_costs=True)) == ["EV", "MLA"]  # The EV packs the two inputs.
     assert_same_bits(interpret(module, list(feeds.values())), onnxruntime_outputs(model, feeds))
+
+
+@pytest.mark.slow
+def test_mlsoc_takes_a_whole_block_and_afe_map_agrees(tmp_path):
+    model, samples = transformer_block()
+    options = {"calibration": samples, "precision": "int8", "require": "mla"}
+    compiled = afe.compile(model, "mlsoc", **options)
+    assert [stage.backend for stage in compiled.manifest.stages].count("mla") == 1
+    assert_same_bits(compiled.run(samples[0]), compiled.interpret(samples[0]))
+    mapped = map_model(model, "mlsoc")
+    assert not mapped.off_mla
+    cycles = sum(row.cycles for row in layer_estimates(compiled.package) if row.is_step)
+    assert mapped.latency_cycles == pytest.approx(cycles, rel=0.05)
+    mapped.save(tmp_path / "mapping.yaml")
+    assert map_model(model, "mlsoc", tmp_path / "mapping.yaml").latency_cycles == mapped.latency_cycles
