@@ -92,10 +92,9 @@ class ModelMapping:
         return sum(product.isolated.layer.macs for product in self.off_mla)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a mapping file, which can be edited and given back. The vector unit's layers are always searched."""
-        on_array = [mapped for mapped in self.mapped if mapped.layer.vector is None]
+        """Write a mapping file, which can be edited and given back."""
         with replacing_file(Path(path)) as file:
-            file.write(format_mapping_file(on_array).encode())
+            file.write(format_mapping_file(self.mapped).encode())
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -18,7 +18,7 @@ from afe.passes.int8.quantize_plan import can_take_words, layers
 from afe.passes.pipeline import QUANTIZE, SIMPLIFY, configured
 from afe.runtime.interpreter import interpret
 from afe.targets.accelerator import VectorUnit
-from support.accelerators import toy
+from support.accelerators import memory, toy
 from support.flow import assert_same_bits, backends, flow
 from support.mla import target_with
 from support.onnx_text import model_of
@@ -128,7 +128,7 @@ def test_the_array_multiplies_two_tensors_that_have_zero_points(vector_unit):
 
 
 @pytest.mark.slow
-def test_mlsoc_takes_a_whole_block_and_afe_map_agrees(tmp_path):
+def test_mlsoc_takes_a_whole_block_and_afe_map_agrees():
     model, samples = transformer_block()
     options = {"calibration": samples, "precision": "int8", "require": "mla"}
     compiled = afe.compile(model, "mlsoc", **options)
@@ -138,5 +138,16 @@ def test_mlsoc_takes_a_whole_block_and_afe_map_agrees(tmp_path):
     assert not mapped.off_mla
     cycles = sum(row.cycles for row in layer_estimates(compiled.package) if row.is_step)
     assert mapped.latency_cycles == pytest.approx(cycles, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_saved_mapping_gives_the_same_stacks_of_programs(tmp_path):
+    model, _ = transformer_block(tokens=64, width=32, heads=8)
+    sums, _, sram, dram = TARGET.accelerator.memories
+    memories = sums, memory("sram", sram.size, sram.roles, width=512), memory("dram", dram.size, dram.roles, width=8)
+    target = target_with(replace(TARGET.accelerator, memories=memories, vector_unit=VectorUnit(32)))
+    mapped = map_model(model, target)
+    assert any(x.fusion.stack for x in mapped.mapped)
     mapped.save(tmp_path / "mapping.yaml")
-    assert map_model(model, "mlsoc", tmp_path / "mapping.yaml").latency_cycles == mapped.latency_cycles
+    again = map_model(model, target, tmp_path / "mapping.yaml")
+    assert (again.latency_cycles, again.warnings) == (mapped.latency_cycles, ())

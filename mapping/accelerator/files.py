@@ -19,6 +19,7 @@ from ...targets.document import Document, read_document
 from ...targets.validation import YamlSection, validate
 from .constraints import ANY, Pin
 from .cost.evaluation import Setting
+from .cost.vector import LANES
 from .search import Fusion, MappedLayer, Request
 
 DEFAULT = "default"
@@ -60,6 +61,8 @@ def _unrolls(value: object) -> list[Pin]:
     return pins
 
 
+_UnrollingAxis = Annotated[str, Field(pattern=rf"^(D[0-9]|{LANES})$")]
+"""An axis of the array, or the lanes of the vector unit."""
 _Count = Annotated[int, Field(ge=0, le=1 << 24)]
 
 
@@ -75,7 +78,7 @@ class StackSection(YamlSection):
 class EntrySection(YamlSection):
     name: str
     """A layer's name, an operator, or "default"."""
-    spatial_mapping: dict[AxisName, Annotated[list[Factor], BeforeValidator(_unrolls)]] | None = None
+    spatial_mapping: dict[_UnrollingAxis, Annotated[list[Factor], BeforeValidator(_unrolls)]] | None = None
     spatial_mapping_hint: dict[AxisName, list[str]] | None = None
     memory_operand_links: dict[Literal["O", "W", "I"], Role] | None = None
     temporal_ordering: list[Annotated[Pin, BeforeValidator(_pin)]] | None = None

@@ -154,7 +154,7 @@ def round_layers(
         if value in plan.rounded and value not in by_rows
     }
     peaks = {value: _round_by_rows(value, grid, plan) for value, grid in by_rows.items()}
-    precisions = {op: choice.get(op, Precision.INT8) for op in known if choice.get(op) is not Precision.FLOAT}
+    precisions: Choice = {op: choice.get(op, Precision.INT8) for op in known if choice.get(op) is not Precision.FLOAT}
     word_grids = {} if spans is None else WordRounding(block, spans, precisions).grids
     for op, x in inputs.items():
         if choice.get(op) in WORDS:

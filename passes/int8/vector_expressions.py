@@ -127,7 +127,7 @@ class Expression:
     @property
     def is_rising(self) -> bool:
         """Whether it is its node times one positive number, plus another."""
-        return not self.scale.ndim and not self.shift.ndim and 0 < self.scale < np.inf
+        return not self.scale.ndim and not self.shift.ndim and 0 < float(self.scale) < np.inf
 
     def _plain(self) -> "Expression":
         return self if self.node is None else Expression.of(self.computed)
@@ -154,6 +154,12 @@ class Expression:
             return self._plain().plus(other._plain())
         return Expression(Node.of("mad", inner.node, inner.scale / outer.scale, outer.node), outer.scale, shift)
 
+    def negated(self) -> "Expression":
+        return self.affine(-1.0)
+
+    def minus(self, other: "Expression") -> "Expression":
+        return self.plus(other.negated())
+
     def times(self, other: "Expression") -> "Expression":
         if self.node is None or other.node is None:
             return other.affine(self.shift) if self.node is None else self.affine(other.shift)
@@ -164,7 +170,7 @@ class Expression:
     @property
     def _is_plain_multiple(self) -> bool:
         least, most = _SAFE_SCALES
-        return not self.shift.any() and not self.scale.ndim and least < abs(self.scale) < most
+        return not self.shift.any() and not self.scale.ndim and least < abs(float(self.scale)) < most
 
     def over(self, other: "Expression") -> "Expression":
         """A divisor that is repeated, as along a row, is turned into a factor."""
@@ -174,16 +180,16 @@ class Expression:
             return self.times(Expression.applied("div", Expression.constant(1.0), other))
         return Expression.applied("div", self, other)
 
-    def limited(self, opcode: str, other: "Expression") -> "Expression":
+    def limited(self, other: "Expression", opcode: str) -> "Expression":
         """The `max` or the `min` of the two."""
         if self.node is None and other.node is not None:
-            return other.limited(opcode, self)
+            return other.limited(self, opcode)
         if self.node is None or other.node is not None or not self.is_rising:
             return Expression.applied(opcode, self, other)
         return Expression(Node.of(opcode, self.node, (other.shift - self.shift) / self.scale), self.scale, self.shift)
 
     def absolute(self) -> "Expression":
-        return Expression.applied("max", self, self.affine(-1.0))
+        return Expression.applied("max", self, self.negated())
 
     def exp(self) -> "Expression":
         return Expression.applied("exp2", self.affine(_LOG2_E))
@@ -265,8 +271,9 @@ class Assembly:
 
     def _input_number(self, input: Input) -> int:
         for number, known in enumerate(self.inputs):
-            are_arrays = isinstance(known, np.ndarray) and isinstance(input, np.ndarray)
-            if known is input or (are_arrays and np.array_equal(known, input)):
+            if known is input:
+                return number
+            if isinstance(known, np.ndarray) and isinstance(input, np.ndarray) and np.array_equal(known, input):
                 return number
         self.inputs.append(input)
         return len(self.inputs) - 1

@@ -1,7 +1,7 @@
 """Following float ops that have no integer form, so that a run of them becomes one `graph.vector`."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
@@ -25,16 +25,16 @@ from .vector_expressions import Assembly, Expression, Node
 
 _FUNCTIONS: dict[str, Callable[..., Expression]] = {
     "add": Expression.plus,
-    "sub": lambda a, b: a.plus(b.affine(-1.0)),
-    "neg": lambda a: a.affine(-1.0),
+    "sub": Expression.minus,
+    "neg": Expression.negated,
     "mul": Expression.times,
     "div": Expression.over,
-    "max": lambda a, b: a.limited("max", b),
-    "larger": lambda a, b: a.limited("max", b),
-    "min": lambda a, b: a.limited("min", b),
-    "smaller": lambda a, b: a.limited("min", b),
+    "max": partial(Expression.limited, opcode="max"),
+    "larger": partial(Expression.limited, opcode="max"),
+    "min": partial(Expression.limited, opcode="min"),
+    "smaller": partial(Expression.limited, opcode="min"),
     "abs": Expression.absolute,
-    "sqrt": lambda a: Expression.applied("sqrt", a),
+    "sqrt": partial(Expression.applied, "sqrt"),
     "exp": Expression.exp,
     "tanh": Expression.tanh,
     "erf": Expression.erf,
@@ -91,7 +91,7 @@ def _of_form(form: IntegerForm) -> Expression:
         total = total.plus(steps.affine(term.multiplier, term.bias * term.multiplier))
     for opcode, bound in zip(("max", "min"), form.bounds, strict=True):
         if np.isfinite(bound).any():
-            total = total.limited(opcode, Expression.constant(bound))
+            total = total.limited(Expression.constant(bound), opcode)
     return total
 
 
@@ -178,7 +178,7 @@ class VectorForms:
         if not isinstance(op, ReduceOp):
             return x.softmax(axis)
         if op.by.data == "min":
-            return x.affine(-1.0).row_max(axis).affine(-1.0)
+            return x.negated().row_max(axis).negated()
         return x.row_sum(axis) if op.by.data == "add" else x.row_max(axis)
 
     def _selected(self, build: GraphBuilder, condition: SSAValue, then: SSAValue, otherwise: SSAValue) -> Expression:
@@ -187,9 +187,9 @@ class VectorForms:
             sides = [self._expression(value) for value in compared.inputs]
             if compared.FUNCTION == "less_equal":  # a <= b is the opposite of b < a
                 sides, choices = sides[::-1], choices[::-1]
-            sign = sides[0].plus(sides[1].affine(-1.0))
+            sign = sides[0].minus(sides[1])
         elif (known := constant_value(condition)) is not None:
             sign = Expression.constant(-known.astype(np.float32))
         else:
-            sign = Expression.of(Node.loaded(build.cast(condition, np.uint8))).affine(-1.0)
+            sign = Expression.of(Node.loaded(build.cast(condition, np.uint8))).negated()
         return Expression.applied("pick", sign, *choices)
