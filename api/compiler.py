@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -251,7 +252,7 @@ class JointCompilation:
         self._parts: list[Compilation] = []
         for name, entry in entries.items():
             settings = options | {option: getattr(entry, option) for option in own}
-            told = progress and (lambda step, name=name: progress(f"{name}: {step}"))
+            told = None if progress is None else partial(_tell_step, progress, name)
             self._parts.append(Compilation(entry.model, target, entry=name, progress=told, **settings))
         modules = [part.module for part in self._parts]
         declare_state(modules, halves_caches(modules, cache, options))
@@ -270,20 +271,29 @@ class JointCompilation:
         return _build(self, self._target, folder, cc, debug_level, built)
 
 
+def _tell_step(progress: Callable[[str], None], entry: str, step: str) -> None:
+    progress(f"{entry}: {step}")
+
+
 def compilation_of(
-    source: Source | Mapping[str, Entry], target: Target, *, context: int | None = None, **options: Any
+    source: Source | Mapping[str, Entry],
+    target: Target,
+    *,
+    context: int | None = None,
+    progress: Callable[[str], None] | None = None,
+    **options: Any,
 ) -> Compilation | JointCompilation:
     """The compilation of one model, of some entry points, or of a language model's folder."""
     if isinstance(source, str | os.PathLike) and (context is not None or Path(source).is_dir()):
         from .language import LanguageModel
 
         language = LanguageModel.read(Path(source), context)
-        return JointCompilation(language.entries, target, language, **options)
+        return JointCompilation(language.entries, target, language, progress=progress, **options)
     if context is not None:
         raise ModelError("a context is for a language model: give the path of the folder that its exporter wrote")
     if isinstance(source, Mapping):
-        return JointCompilation(source, target, **options)
-    return Compilation(source, target, **options)
+        return JointCompilation(source, target, progress=progress, **options)
+    return Compilation(source, target, progress=progress, **options)
 
 
 def _build(

@@ -43,7 +43,7 @@ def allocate(size: int, is_sparse: bool = False) -> NDArray[np.uint8]:
 _NO_BYTES = ctypes.c_char * 0
 
 
-def address_of(array: NDArray[Any]) -> int:
+def address_of(array: Any) -> int:
     """Where a dense array's elements start. This is several times quicker than `array.ctypes.data`."""
     try:
         return ctypes.addressof(_NO_BYTES.from_buffer(array))

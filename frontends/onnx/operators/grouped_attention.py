@@ -61,11 +61,16 @@ def _given_positions(g: Context, position_ids: SSAValue, tokens: Size, longest: 
     return g.apply("select", is_first_prompt, counted, given)
 
 
+def _can_grow(g: Context, past: SSAValue | None) -> bool:
+    """Whether a cache is state, and of open length."""
+    return past is not None and past in g.session.state and is_open(past)
+
+
 def _uses_all(g: Context, past: SSAValue | None, last_positions: SSAValue, total: Size) -> bool:
     """Whether each sequence has `total` tokens. With a past that is state it must, or the run stops."""
     if (known := sizes_in(last_positions)) is not None and dims_in(known.flat):
         return all(position + 1 == total for position in known.flat)
-    if past not in g.session.state or not is_open(past):
+    if not _can_grow(g, past):
         return False
     dims = g.session.dims
     if last_positions not in dims.counts:
@@ -165,7 +170,7 @@ def group_query_attention(
     """
     is_quantized = k_quant_type != "NONE" or v_quant_type != "NONE"
     # Nothing outside reads a cache that is state, so it may keep the tokens that the window has passed.
-    is_full_length = not sliding_window_cache or (past_key in g.session.state and is_open(past_key))
+    is_full_length = not sliding_window_cache or _can_grow(g, past_key)
     check(not is_quantized and is_full_length, "afe has only a float cache of full length: export with one")
     check(query_norm is None and key_norm is None, "afe does not normalise inside it: export the model for the CPU")
     check(not g.wants(3), "afe does not give its scores: export the model without output_qk")
