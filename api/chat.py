@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
 from importlib import import_module
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 from ..errors import InputError, PackageError
 from ..runtime.model import Model
+from .chat_template import render_chat
+from .generation import language_of
 
 Message = Mapping[str, str]
 """A `role` and its `content`."""
@@ -23,6 +24,7 @@ class Tokenizer:
     """Turns text into a model's ids and back. It needs the extra `afe[generate]`."""
 
     def __init__(self, model: Model):
+        language_of(model)
         files = model.package.files
         if _TOKENIZER not in files:
             raise PackageError(
@@ -53,29 +55,24 @@ class Tokenizer:
         """The ids of a text, with those that the model expects around one, unless it is to be `plain`."""
         try:
             text.encode()
-        except UnicodeEncodeError:
-            raise InputError("the text is not valid Unicode: give it as UTF-8") from None
+        except (AttributeError, UnicodeEncodeError):
+            raise InputError("the text must be one string of valid Unicode") from None
         return self._tokenizer.encode(text, add_special_tokens=not plain).ids
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The ids of a conversation, up to where the model is to answer. A message has a `role` and a `content`."""
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
         if self._template is None:
             raise InputError("the model has no chat template: give it plain text")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        names = {name: _text_of(token) for name, token in self._settings.items() if name.endswith("_token") and token}
-        names |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
-        try:
-            text = environment.from_string(self._template).render(names, messages=messages, add_generation_prompt=True)
-        except Exception as error:  # A template is a program.
-            raise InputError(f"the model's chat template failed: {error}. --raw does without it") from None
-        return self.encode(text, plain=True)
+        if not _are_messages(messages):
+            raise InputError('a conversation is a list of messages such as {"role": "user", "content": "Hello"}')
+        tokens = {name: _text_of(token) for name, token in self._settings.items() if name.endswith("_token") and token}
+        return self.encode(render_chat(self._template, messages, tokens), plain=True)
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._tokenizer.decode(list(ids))
+        try:
+            return self._tokenizer.decode(list(ids))
+        except (TypeError, OverflowError):
+            raise InputError("token ids are whole numbers, and not negative") from None
 
     def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text of ids in pieces, as they come. A character of several tokens waits until it is whole."""
@@ -107,5 +104,6 @@ def _text_of(token: Any) -> Any:
     return cast(dict[str, Any], token).get("content") if isinstance(token, dict) else token
 
 
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+def _are_messages(messages: Any) -> bool:
+    listed = cast(Sequence[Any], messages) if isinstance(messages, list | tuple) else [None]
+    return all(isinstance(message, Mapping) and "role" in message for message in listed)

@@ -8,19 +8,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..algebra.conditions import SEED
 from ..codegen.kernel_meta import check_debug_level
 from ..codegen.program import Program
 from ..codegen.standalone import check_addressable, check_native, check_prefix, write_sources
+from ..dialects.graph.blocked import BlockedDotOp
 from ..errors import SizeError
 from ..runtime.arrays import example_feeds
 from ..runtime.feeds import Feeds
 from ..runtime.folders import check_destination
 from ..runtime.interpreter import load_program
 from ..runtime.manifest import Manifest
-from ..runtime.memory import as_bits, from_bits
+from ..runtime.memory import as_bits, float_tolerance, from_bits
 from ..runtime.model import Model, thread_count
 from ..runtime.native import available_cpus
 from ..runtime.package import ir_file, read_package
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
 
     Source = str | os.PathLike[str] | ModelProto | ModuleOp | Mapping[str, Entry]
 
+_ROUNDED_ACTIVATIONS_TOLERANCE = 0.1
+"""With int8 activations, the logits of two correct runs of 30 layers differ by up to 4% of the largest."""
 _LOW_IN_RANGE = 0.3
 """Where in their ranges the self-test of a model with state takes its sizes, so that several runs fit."""
 
@@ -114,8 +118,16 @@ def compile_sources(
     check_addressable(program.manifest)
     progress("interpret the self-test", None)
     (_, golden), *later = _golden_runs(program)
-    write_sources(program, folder, prefix, golden, later)
+    write_sources(program, folder, prefix, golden, later, _least_tolerance(program))
     return program.manifest
+
+
+def _least_tolerance(program: Program) -> float:
+    """What the roundings inside a model allow. The last bit of a sum can tip one, and the next layers follow."""
+    texts = [program.ir, *(program.files[ir_file(entry.entry)].decode() for entry in program.manifest.entries)]
+    if any(f"= {BlockedDotOp.name} " in text for text in texts):
+        return _ROUNDED_ACTIVATIONS_TOLERANCE
+    return max((float_tolerance(np.dtype(tensor.dtype)) for tensor in program.manifest.state), default=0.0)
 
 
 def _golden_runs(program: Program) -> list[tuple[str, list[NDArray[Any]]]]:

@@ -53,11 +53,14 @@ def generate(
     sampler = Sampler(temperature, top_k, top_p, seed)
     if max_tokens is not None and not _is_count(max_tokens, 0):
         raise InputError(f"max_tokens must be a whole number that is not negative, not {max_tokens!r}")
-    if attention_mask is not None:
-        without_mask({MASK: attention_mask})
     ends = frozenset(language.stop if stop is None else _ids(stop, "stop", language))
     reader = _Reader(model, model.new_state() if state is None else state)
-    ids = [*reader.state.pending, *_ids(prompt_ids, "the prompt", language)]
+    prompt = _ids(prompt_ids, "the prompt", language)
+    if attention_mask is not None:
+        without_mask({MASK: attention_mask})
+        if np.size(attention_mask) < len(prompt):
+            raise InputError(f"the {MASK} is shorter than the prompt's {len(prompt)} tokens: leave it out")
+    ids = [*reader.state.pending, *prompt]
     if not ids:
         raise InputError("the prompt is empty: give at least one token")
     if reader.length + len(ids) > language.context:
@@ -73,7 +76,9 @@ def generate(
 
 def language_of(model: object) -> Language:
     if not isinstance(model, Model) or model.manifest.language is None:
-        raise InputError("this is not a language model: give afe.compile the folder that its exporter wrote")
+        raise InputError(
+            "this is not a language model: compile the folder that its exporter wrote, or load its package"
+        )
     return model.manifest.language
 
 

@@ -49,6 +49,7 @@ class LanguageModel:
         later = EditedModel(load_model(folder.later), folder.later)
         caches = decoders.find_caches(later.proto.graph, folder.number("head_size", "head_dim"), frames)
         vocabulary = decoders.vocabulary_of(later.proto.graph, folder.number("vocab_size"))
+        decoders.fit_rotary_tables(later.proto.graph, context)
         first = later
         if folder.first != folder.later:
             first = EditedModel(load_model(folder.first), folder.first)

@@ -146,7 +146,7 @@ def c_entries(manifest: Manifest) -> dict[str, CEntry]:
 class GoldenRun:
     """One run of the self-test. Its inputs and the outputs that it expects are added to `data`, end to end."""
 
-    def __init__(self, entry: CEntry, arrays: Sequence[NDArray[Any]], data: bytearray):
+    def __init__(self, entry: CEntry, arrays: Sequence[NDArray[Any]], data: bytearray, least_tolerance: float):
         self.entry = entry
         self.offsets: dict[str, int] = {}
         self.tolerances: dict[str, float] = {}
@@ -157,5 +157,5 @@ class GoldenRun:
             data += elements.ljust(aligned(len(elements)), b"\0")
             values = np.abs(np.asarray(array, np.float64))
             largest = float(values[np.isfinite(values)].max(initial=0))
-            self.tolerances[port.identifier] = float_tolerance(port.dtype) * largest
+            self.tolerances[port.identifier] = max(float_tolerance(port.dtype), least_tolerance) * largest
         self.sizes = sizes_in(entry.manifest, {port.tensor.name: self.shapes[port.identifier] for port in entry.inputs})

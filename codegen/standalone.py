@@ -96,10 +96,12 @@ def write_sources(
     prefix: str,
     golden: Sequence[NDArray[Any]],
     later: Sequence[tuple[str, Sequence[NDArray[Any]]]] = (),
+    least_tolerance: float = 0.0,
 ) -> None:
     """Write the folder. `golden` holds inputs, and then the outputs that the self-test expects from them.
 
     `later` has further runs, each with the name of its entry point. They go on with the same state.
+    `least_tolerance` is the share of its largest magnitude by which a float output may be off, whatever its type.
     """
     manifest, runtime = program.manifest, runtime_sources(program)
     headers = {f"src/{name}": text for name, text in runtime.items() if name.endswith(".h")}
@@ -109,7 +111,8 @@ def write_sources(
 
     entries, golden_file = c_entries(manifest), bytearray()
     first = entries[manifest.entry]
-    runs = [GoldenRun(entries[name], arrays, golden_file) for name, arrays in ((manifest.entry, golden), *later)]
+    named = (manifest.entry, golden), *later
+    runs = [GoldenRun(entries[name], arrays, golden_file, least_tolerance) for name, arrays in named]
     steps = [step for entry in entries.values() for step in entry.manifest.steps]
     exported = _RUNTIME_FUNCTION.findall("\n".join(runtime.values()))
     symbols = {*exported, *(kernel.name for kernel in program.kernels), *(step.function for step in steps)}

@@ -61,9 +61,7 @@ class OrtDecoder:
     def reset(self, source: Mapping[str, NDArray[Any]] | None = None) -> None:
         self.length = 0
         self._feeds: dict[str, NDArray[Any]] = {
-            name: np.zeros(
-                (1, shape[1], 0, shape[3] if isinstance(shape[3], int) else self._head_size), _dtype(self._types[name])
-            )
+            name: np.zeros(self._first_shape(shape), _dtype(self._types[name]))
             for name, shape in self._inputs.items()
             if name.startswith("past")
         }
@@ -71,6 +69,11 @@ class OrtDecoder:
             (encoded,) = self._encoder.run(None, dict(source))
             self._feeds["encoder_hidden_states"] = encoded
             self._feeds["encoder_attention_mask"] = np.ones(encoded.shape[:2], np.int64)
+
+    def _first_shape(self, declared: Sequence[object]) -> list[int]:
+        """A cache's shape before the first token: a batch of one, and empty if it grows."""
+        shape = [size if isinstance(size, int) else 0 for size in declared]
+        return [1, *shape[1:-1], shape[-1] or self._head_size]
 
     def read(self, ids: Sequence[int]) -> NDArray[Any]:
         """The logits after the last of some more tokens."""
@@ -85,7 +88,7 @@ class OrtDecoder:
         outputs = dict(zip(self._outputs, results, strict=True))
         for name in self._inputs:
             if name.startswith("past") and not (".encoder." in name and self.length):
-                self._feeds[name] = outputs[name.replace("past_key_values", "present")]
+                self._feeds[name] = outputs[name.replace("past_key_values", "past").replace("past", "present", 1)]
         self.length = total
         return outputs["logits"][0, -1]
 

@@ -4,6 +4,7 @@ Exporters leave it to their caller to make the mask and the positions, and to ca
 sequence without padding, the first two follow from the sizes. The caches become state.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ ENCODED_LENGTH, ATTENDED_LENGTH = "encoded", "attended"
 """The dims of an encoder's result and of the caches that are made from it, if their length is open."""
 
 _MASK, _POSITIONS, _BRANCH = "attention_mask", "position_ids", "use_cache_branch"
+_ROTATING = {"GroupQueryAttention", "RotaryEmbedding"}
 _TOKEN_AXIS = -2
 _END = np.iinfo(np.int32).max
 
@@ -123,6 +125,27 @@ def edit_decoder(
     last = [edit.constant([bound]) for bound in (-1, _END, 1)]
     edit.node("Slice", edit.node("Cast", logits, to=TensorProto.FLOAT), *last, output=LOGITS)
     graph.output.append(ValueInfoProto(name=LOGITS))
+
+
+def fit_rotary_tables(graph: GraphProto, context: int) -> None:
+    """Give one length to the tables of angles that an If chooses between, so that it has kernels.
+
+    A model may change its angles once a text outgrows its first table. So no run reads past the end of either.
+    """
+    readers: dict[str, set[str]] = defaultdict(set)
+    for node in graph.node:
+        for name in node.input:
+            readers[name].add(node.op_type)
+    for node in graph.node:
+        if node.op_type != "If" or not all(readers[name] and readers[name] <= _ROTATING for name in node.output):
+            continue
+        sources = [source for branch in subgraphs(node) for source in branch.node]
+        tables = [each.t for source in sources if source.op_type == "Constant" for each in source.attribute]
+        is_plain = all(len(table.dims) == 2 and table.data_location != TensorProto.EXTERNAL for table in tables)
+        if is_plain and len(tables) == len(sources):
+            for table in tables:
+                rows = numpy_helper.to_array(table)[:context]
+                table.CopyFrom(numpy_helper.from_array(np.pad(rows, [(0, context - len(rows)), (0, 0)]), table.name))
 
 
 def edit_encoder(model: ModelProto) -> int | None:

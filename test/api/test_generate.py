@@ -12,14 +12,16 @@ import onnx
 import pytest
 
 import afe
+from afe.api.chat_template import render_chat
 from afe.api.generation import Sampler
 from afe.api.inspection.decoding import OrtDecoder
 from afe.errors import InputError, ModelError, SizeError
+from afe.frontends.onnx.decoders import fit_rotary_tables
 from afe.tools.afe import main
 from support.language import END, FRAMES, HEAD, VOCABULARY, WIDTH, grouped_decoder, write_folder, write_tokenizer
 from support.make import make_check
-from support.onnx_text import normal
-from support.oracle import assert_close
+from support.onnx_text import normal, parse
+from support.oracle import assert_close, onnxruntime_outputs
 
 CONTEXT = 40
 KINDS = [pytest.param("plain", marks=pytest.mark.slow), "grouped"]
@@ -187,8 +189,8 @@ def test_the_command_applies_the_template_and_holds_a_conversation(built, capsys
     assert main([*command, "--prompt", "w5 w17", "--raw", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["ids"] == OrtDecoder(folder).greedy([5, 17], 4, [END])
 
-    monkeypatch.setattr("sys.stdin", io.StringIO("w5 w17\nw8\n"))
-    assert main(command) == 0
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"w5 w17\n{'w9 ' * CONTEXT}\nw8\n"))
+    assert main(command) == 1  # The line that is too long is left out.
     second = OrtDecoder(folder).greedy([*asked, *expected, END, 0, 8, END, 1], 4, [END])
     assert capsys.readouterr().out.splitlines()[1].split() == [words.get(id, f"w{id}") for id in second]
 
@@ -241,3 +243,27 @@ def test_a_windowed_cache_gives_what_a_full_one_does(tmp_path):
     onnx.save(grouped_decoder(", local_window_size = 5, sliding_window_cache = 1"), folder / "model.onnx")
     assert list(afe.generate(afe.compile(folder, context=CONTEXT), PROMPT, 12, [])) == expected
     assert OrtDecoder(folder).greedy(PROMPT, 12) == expected
+
+
+def test_a_template_has_what_transformers_gives_it_and_no_more():
+    template = "{% if tools is not none %}tools{% endif %}{% generation %}{{ messages[0] | tojson }}{% endgeneration %}"
+    assert render_chat(template, [{"role": "<\xe9>", "content": ""}], {}) == '{"role": "<\xe9>", "content": ""}'
+    with pytest.raises(InputError, match="template failed"):
+        render_chat("{{ messages.append(1) }}", [], {})
+
+
+def test_an_if_between_rotary_tables_gets_one_shape():
+    def branch(rows):
+        table = f"float[{rows}, 1] {{{', '.join(map(str, range(1, rows + 1)))}}}"
+        return f"b () => (float[] t{rows}) {{ t{rows} = Constant <value = {table}> () }}"
+
+    model = parse(f"""g (bool is_long, float[1, 1, 1, 2] x, int64[1, 1] at) => (float[] y) {{
+      angles = If (is_long) <then_branch = {branch(6)}, else_branch = {branch(2)}>
+      y = com.microsoft.RotaryEmbedding (x, at, angles, angles)
+    }}""")
+    cases = [{"is_long": np.array(at > 1), "x": normal(1, 1, 1, 2), "at": np.array([[at]])} for at in (1, 3)]
+    expected = [onnxruntime_outputs(model, feeds) for feeds in cases]
+    fit_rotary_tables(model.graph, 4)
+    compiled = afe.compile(model, strict=True)
+    for feeds, outputs in zip(cases, expected, strict=True):
+        assert_close(compiled.run(feeds), outputs)

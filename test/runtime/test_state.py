@@ -174,7 +174,7 @@ def test_entry_points_need_plain_names():
 
 def test_state_in_plain_c(tmp_path):
     onnx.save(parse(SWAP), tmp_path / "swap.onnx")
-    ties = [f"--state={name}={output}" for name, output in SWAP_STATE.items()]
+    ties = [f"--state={name}={output}" for name, output in SWAP_STATE.items()] + ["--constant=at=[2]"]
     assert main(["compile", str(tmp_path / "swap.onnx"), "-o", str(tmp_path / "c"), "--emit", "c", *ties]) == 0
     assert make_check(tmp_path / "c").count("the same bits") == 4  # two runs, on one thread and on three
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import atexit
 import gc
+import json
 import time
 from collections import Counter
 from dataclasses import asdict
@@ -39,12 +40,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("state").add_argument
     add("--context", type=positive, metavar="N", help="the tokens that a language model has room for (default: 2048)")
     add("--state", type=_tie, action="append", metavar="INPUT=OUTPUT", help="keep an output as the next run's input")
+    add("--constant", type=_constant, action="append", metavar="INPUT=VALUE", help="fix an input, as in sr=16000")
     add(
         "--cache",
         choices=("float16", "float32"),
         help="the type of state that grows (default: float16 if the model rounds its activations to int8)",
     )
     add_compile_options(parser)
+
+
+def _constant(text: str) -> tuple[str, object]:
+    name, _, value = text.rpartition("=")
+    try:
+        return name, json.loads(value)
+    except (ValueError, RecursionError):
+        examples = "like sr=16000 or scales=[0,1,0]"
+        raise argparse.ArgumentTypeError(f"expected an input's name and value, {examples}, not {text!r}") from None
 
 
 def _tie(text: str) -> tuple[str, str]:
@@ -65,6 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
         options = compile_options(args)
         of_state = {"context": args.context, "state": args.state and dict(args.state), "cache": args.cache}
+        of_state["constants"] = args.constant and dict(args.constant)
         options |= {name: value for name, value in of_state.items() if value is not None}
         if args.emit == "c":
             del options["cc"], options["op_debug_level"]

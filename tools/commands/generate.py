@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import InputError
 from ..display import counted, print_json, print_notes
+from ..exits import FAILED
 from ..options import add_json_option, add_package_argument, add_threads_option, positive
 
 if TYPE_CHECKING:
@@ -35,15 +36,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_json_option(parser)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     from ...runtime.model import load
 
     conversation = _Conversation(load(args.package, args.threads), args)
+    status = 0
     for prompt in _lines() if args.prompt is None else [args.prompt]:
         answer = _Answer()
-        for piece in conversation.answer(prompt, answer):
-            if not args.json:
-                print(piece, end="", flush=True)
+        try:
+            for piece in conversation.answer(prompt, answer):
+                if not args.json:
+                    print(piece, end="", flush=True)
+        except InputError as error:
+            if args.prompt is not None:
+                raise
+            print(f"afe: error: {error}", file=sys.stderr)
+            status = FAILED
+            continue
         if args.json:
             print_json(asdict(answer) | answer.speeds)
         else:
@@ -51,6 +60,7 @@ def run(args: argparse.Namespace) -> None:
             print(answer.summary, file=sys.stderr)
         if answer.ended_by == "context":
             print_notes(["the context is full. Compile with a greater --context for more"])
+    return status
 
 
 def _lines() -> Iterator[str]:
@@ -146,7 +156,7 @@ class _Conversation:
             self._known += state.pending  # the id that ended the text
         else:
             answer.ended_by = "max_tokens" if len(answer.ids) == args.max_tokens else "context"
-        self._messages.append({"role": "assistant", "content": answer.text})
+        self._messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer.text}]
 
     def _ids(self, prompt: str) -> tuple[list[int], dict[str, Sequence[Sequence[int]]] | None]:
         """All that the decoder is to have read before it answers, and the encoder's inputs, if there is one."""
@@ -159,5 +169,4 @@ class _Conversation:
             return list(self._language.start), {encoder.inputs[0].name: [self._tokenizer.encode(prompt)]}
         if not self._is_chat:
             return self._tokenizer.encode(prompt), None
-        self._messages.append({"role": "user", "content": prompt})
-        return self._tokenizer.encode_chat(self._messages), None
+        return self._tokenizer.encode_chat([*self._messages, {"role": "user", "content": prompt}]), None

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
+from ....algebra.sizes import fixed
 from ....dialects.common.tensors import dtype_of, rank_of, sizes_of
+from ....dialects.graph import Pick
 from ..context import Context, check
-from ..idioms import combine, positions, scaled, standard
+from ..idioms import along, combine, positions, scaled, standard, widen
 from ..registry import MICROSOFT, operator
 from .activations import gelu, swish
 from .normalization import layer_normalization, rms_normalization
@@ -108,6 +110,41 @@ def skip_rms_normalization(
 ) -> tuple[SSAValue | None, ...]:
     total = _skip_sum(g, x, skip, bias)
     return rms_normalization(g, total, gamma, epsilon=epsilon), None, None, total
+
+
+@operator("CausalConvWithState", domain=MICROSOFT)
+def causal_convolution(
+    g: Context,
+    x: SSAValue,
+    weights: SSAValue,
+    bias: SSAValue | None = None,
+    past: SSAValue | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+    ndim: int = 1,
+    channels_last: int = 0,
+    state_window: int = 0,
+) -> tuple[SSAValue, SSAValue]:
+    """Filters each channel of [batch, channel, token], and gives the last tokens too, as the next run's `past`."""
+    is_plain = ndim == 1 and not channels_last and not state_window and rank_of(x) == rank_of(weights) == 3
+    check(is_plain, "afe has it along one axis, with the channels first and no window of states")
+    check(activation in ("none", "silu", "swish") and dilation > 0, "its activation or its dilation is unknown")
+    tokens, taps = sizes_of(x)[2], fixed(sizes_of(weights)[2])
+    kept = (taps - 1) * dilation
+    check(past is None or sizes_of(past)[2:] == (kept,), f"its past must have {kept} tokens")
+    whole = g.pad(x, [0, 0, kept], [0, 0, 0]) if past is None else g.concat([past, x], 2)
+    by_channel = g.transpose(widen(g, weights), [1, 0, 2])
+    terms = [
+        g.apply(
+            "mul",
+            widen(g, g.slice_axis(whole, 2, Pick(tap * dilation, tokens))),
+            g.slice_axis(by_channel, 2, Pick(tap, 1)),
+        )
+        for tap in range(taps)
+    ]
+    y = combine(g, "add", terms if bias is None else [*terms, along(g, widen(g, bias), 1, 3)])
+    return g.cast(y if activation == "none" else swish(g, y), dtype_of(x)), g.slice_axis(whole, 2, Pick(tokens, kept))
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT)

@@ -57,3 +57,11 @@ def test_agrees_with_onnx_runtime(nodes, feeds, constants, native):
     model = model_of(nodes, feeds, 17, **constants)
     outputs = afe.compile(model, strict=True).run(feeds) if native else imported_outputs(model, feeds)
     assert_close(outputs, onnxruntime_outputs(model, feeds))
+
+
+@pytest.mark.parametrize(("more", "attributes"), [("", ""), (", b, past", '<activation = "silu", dilation = 2>')])
+def test_a_causal_convolution_carries_its_last_tokens(more, attributes):
+    feeds = {"x": normal(2, 5, 3), "past": normal(2, 5, 4)}
+    nodes = f"y, y_present = com.microsoft.CausalConvWithState {attributes} (x, w{more})"
+    model = model_of(nodes, feeds, w=normal(5, 1, 3), b=normal(5))
+    assert_close(imported_outputs(model, feeds), onnxruntime_outputs(model, feeds))
