@@ -51,6 +51,8 @@ class MappingJob:
             try:
                 result = map_as_compiled(self.graph, target, file or MappingFile({}), options, progress)
             except AfeError as error:
+                if file and file.states_fusion:  # Isolated products would say nothing of what was asked.
+                    raise
                 warnings.append(_in_isolation(f"the compiler would build nothing for {target.name}: {error}"))
         result = result or map_layers(self.layers, target, file, options, progress)
         return replace(result, warnings=(*warnings, *result.warnings))

@@ -65,8 +65,10 @@ class Variant:
         accelerator = self.accelerator
         assert accelerator is not None
         multipliers = 0 if accelerator.unit_area else accelerator.units
+        unit = accelerator.vector_unit
+        lanes = unit.lanes if unit and not unit.lane_area else 0
         bits = sum(x.size * accelerator.instances(x) for x in accelerator.memories[:-1] if not x.area)
-        return accelerator.area or 0.0, multipliers, bits
+        return accelerator.area or 0.0, multipliers, bits, lanes
 
     @property
     def score(self) -> Score:
@@ -152,7 +154,7 @@ class Exploration:
         has_area = all(design.figures.area_mm2 for design in priced)
         marks: list[Mark] = []
         for design in priced:
-            square_millimetres, multipliers, _ = design.area
+            square_millimetres, multipliers, *_ = design.area
             name, microjoules = ", ".join(design.choices.values()), design.energy_pj / PICOJOULES_PER_MICROJOULE
             area = square_millimetres if has_area else multipliers
             marks.append(Mark(name, design.latency, microjoules, design in front, area))

@@ -106,6 +106,10 @@ class MappingFile:
         """The file as that cost model reads it: under `zigzag`, each layer gets the entry that ZigZag gives it."""
         return replace(self, default_before_family=setting == "zigzag")
 
+    @property
+    def states_fusion(self) -> bool:
+        return any(request.fusion != Fusion() for request in self.requests.values())
+
     def request(self, layer: Layer) -> Request:
         """The entry that applies to a layer, or an empty one."""
         family = next((names for names in _FAMILIES if layer.operator in names), ())

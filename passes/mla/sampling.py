@@ -25,6 +25,8 @@ COMMAND_CYCLES = 30
 """About what a run of the array takes beyond its steps: its pipeline, its first fetch and its last drain."""
 LEAST_GAIN = 0.05
 """The share of a layer's cycles that planes must save."""
+SMALL_SHARE = 1 / 8
+"""A tensor that takes no more of its memory is no reason for a stack."""
 _ANY_SIZE = 1 << 50
 
 Box = list[tuple[Cut, range]]
@@ -155,6 +157,8 @@ class LayerSampler:
             layers = [step for step in users[buffer] if isinstance(step, LayerStep)]
             if buffer not in plan.tensors or not unbound.issuperset(layers):
                 continue
+            if prod(reader.views["I"].shape[:2]) == 1 and not self._is_small(buffer):
+                continue  # A stack could only cut its one row along the width, which planes would rule out.
             before = {step: self.sample(step, views[step]) for step in layers}
             best = self._likeliest_plane(reader, before)
             planes = planes_for(reader, views[reader]["I"], best, buffer.size) if best else None
@@ -170,6 +174,10 @@ class LayerSampler:
                 views |= new_views
                 chosen[reader.number] = best
         return chosen
+
+    def _is_small(self, buffer: StageBuffer) -> bool:
+        memory = self._hardware.resident("I")
+        return memory is not None and 8 * buffer.size <= SMALL_SHARE * memory.size
 
     def _likeliest_plane(self, reader: LayerStep, before: Mapping[LayerStep, Sample]) -> int:
         """By the reader's fetches and the steps of the layers that write the tensor. Returns 0 if none would gain."""

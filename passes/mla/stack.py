@@ -127,10 +127,11 @@ def _pitches(shape: StackShape, column_scale: int) -> list[int]:
     return [x.row_bytes // x.line_bytes * pace.extent(column_scale) * x.column_bytes for x, pace in paces]
 
 
-def _scale(length: int, pace: Pace, what: str) -> int:
+def _scale(length: int, cut: Cut, pace: Pace, what: str) -> int:
+    """A stripe that is longer than its layer is all of it."""
     if length % pace.rate:
         raise UnfusableError(f"its {what} must be a multiple of {pace.rate}")
-    return length // pace.rate
+    return min(length // pace.rate, ceil_div(cut.size, pace.rate))
 
 
 def _phases(steps: range, key: Callable[[int], Hashable]) -> list[Phase]:
@@ -159,11 +160,12 @@ class Stack:
     def __init__(self, shape: StackShape, rows: int, columns: int = 0):
         self.shape, self.rows, self.columns = shape, rows, columns
         self.queues = StackQueues(shape)
-        self._row_scale, self._column_scale = _scale(rows, shape.rows.members[shape.main], "rows"), 0
+        main = shape.members[shape.main]
+        self._row_scale, self._column_scale = _scale(rows, main.rows, shape.rows.members[shape.main], "rows"), 0
         if columns:
-            if shape.columns is None:
+            if shape.columns is None or main.columns is None:
                 raise UnfusableError("its rows cannot be cut into strips")
-            self._column_scale = _scale(columns, shape.columns.members[shape.main], "columns")
+            self._column_scale = _scale(columns, main.columns, shape.columns.members[shape.main], "columns")
         self._numbers = {tensor: number for number, tensor in enumerate(shape.tensors)}
         self._pitches = _pitches(shape, self._column_scale)
         self._sizes = buffer_bytes(shape, self._row_scale, self._column_scale)

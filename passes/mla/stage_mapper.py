@@ -28,7 +28,7 @@ from .group_pricing import price_groups
 from .hardware import Hardware
 from .homes import first_homes, requested_homes, settle_homes
 from .naming import LayerNames, in_own_loops
-from .plan import Homes, StagePlan
+from .plan import Homes, StagePlan, name_of
 from .pricing import layer_cost
 from .rough_costs import least_unfused_cycles
 from .sampling import KnownLayer, LayerSampler
@@ -83,7 +83,10 @@ class StageMapper:
         """
         self._progress = progress
         if any(self._stated_fusion(step) != Fusion() for step in plan.layers):
-            self._arrange_as_stated(plan)
+            try:
+                self._arrange_as_stated(plan)
+            except MappingError as error:
+                raise MappingError(f"{self._cite(plan, str(error))}{error}") from None
             return
         fixed = dict(plan.stated_homes()) | requested_homes(plan, {step: self._requests[step] for step in plan.layers})
         options, least, fused = self._mapper.options, 0.0, None
@@ -101,6 +104,12 @@ class StageMapper:
             plan.arrange(*fused.arrangement)
         self._map_all(plan)
         plan.check_fit()
+
+    def _cite(self, plan: StagePlan, problem: str) -> str:
+        """The place in a mapping file that states the fusion of the layer with a problem, or else of the stage."""
+        stating = [step for step in plan.layers if step.op.mapping is None and self._requests[step].fusion != Fusion()]
+        named = [step for step in stating if name_of(step.op) in problem]
+        return f"{self._requests[(named or stating)[0]].origin}: " if stating else ""
 
     def _stated_fusion(self, step: LayerStep) -> Fusion:
         """The IR's, or for a layer that has no mapping there the file's."""
@@ -120,6 +129,10 @@ class StageMapper:
         stacks = plan.stacks_of({step: fusion.stack for step, fusion in stated.items() if fusion.stack})
         fused = dict.fromkeys(step for stack in stacks for step in stack.shape.layers)
         alone = {step: self._requests[step] for step in plan.layers if step not in fused}
+        if stray := next((step for step in alone if stated[step].resident), None):
+            raise MappingError(
+                f"{name_of(stray.op)} is in no stack, so its mapping says what is resident: leave that out"
+            )
         homes = dict(plan.stated_homes(stacks)) | requested_homes(plan, alone)
         homes |= {buffer: home for step in fused for buffer, home in plan.resident_homes(step, stated[step].resident)}
         plan.unrolls = {step.number: self._unrolls(step) for step in plan.layers if step.op.mapping is None}

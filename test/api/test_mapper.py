@@ -12,7 +12,7 @@ from afe.api.inspection.estimates import stage_estimates
 from afe.api.layers import model_layers
 from afe.api.mapper import map_model
 from afe.dialects.text import parse_module
-from afe.errors import InputError, ModelError
+from afe.errors import InputError, MappingError, ModelError
 from afe.mapping import Options
 from afe.targets.rules import Rules
 from afe.targets.target import BUNDLED, load_target
@@ -106,6 +106,11 @@ def test_stacks_are_reported_as_they_are_compiled_and_are_saved():
         None,
         None,
     ]
+
+    for entry, cause in {"stack: {layers: 4, rows: 1}": "have 3 layers", "resident: [I]": "in no stack"}.items():
+        Path("wrong.yaml").write_text(f"- {{name: /wide, {entry}}}")
+        with pytest.raises(MappingError, match=f"wrong.yaml:1: .*{cause}"):
+            map_model(inverted_residual(), target, "wrong.yaml")
 
 
 @pytest.mark.slow

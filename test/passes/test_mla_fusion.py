@@ -95,6 +95,11 @@ def test_rows_that_are_too_wide_are_cut_into_strips():
     assert row.cycles == pytest.approx(row.counted_cycles, rel=0.03)
 
 
+def test_planes_do_not_keep_a_long_signal_from_being_fused():
+    _, module = bottleneck(small_npu(6000), height=1, width=400)
+    assert [stack.layers for stack in stacks_in(mapped(module))] == [3]
+
+
 def test_weights_that_do_not_fit_stream_through_a_stack_of_channels():
     build = StageBuilder(0)
     y = depthwise(build, build.layer(build.argument((1, 6, 6, 32), np.int8), 200, 1))
