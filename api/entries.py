@@ -17,6 +17,7 @@ from ..dialects.common.locations import node_names
 from ..dialects.common.module import add_notice, dims_of, input_names, main_function
 from ..dialects.common.state import set_state_tensors, state_reads, state_writes
 from ..dialects.common.tensors import dtype_of, is_bounded, sizes_of
+from ..dialects.graph import DequantizeOp
 from ..dialects.graph.blocked import INT8_ACTIVATIONS
 from ..errors import ModelError
 from ..runtime.state import state_bytes
@@ -66,8 +67,9 @@ def halves_caches(modules: Sequence[ModuleOp], cache: str | None, options: Mappi
         return cache == "float16"
     if options.get("activations") == "float" or options.get("optimize") == "exact":
         return False
-    ops = (op for module in modules for op in module.walk())
-    is_asked = options.get("activations") == "int8" and options.get("weights") is not None
+    ops = [op for module in modules for op in module.walk()]
+    has_narrow_weights = options.get("weights") is not None or any(isinstance(op, DequantizeOp) for op in ops)
+    is_asked = options.get("activations") == "int8" and has_narrow_weights
     return is_asked or any(INT8_ACTIVATIONS in op.attributes for op in ops)
 
 

@@ -11,6 +11,7 @@ The stored form depends only on the weights and the instruction set. So a table 
 entry points that have different numbers of rows, all get the same constants, which a package holds once.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -25,10 +26,22 @@ from xdsl.rewriter import InsertPoint
 from ...algebra.codes import BFLOAT16_SHIFT, WORD_BITS, in_sixteen_bits, pack_words
 from ...algebra.streams import streamed_layout
 from ...dialects.common.attributes import with_layout
-from ...dialects.common.module import target_of
+from ...dialects.common.locations import node_names
+from ...dialects.common.module import add_notice, target_of
 from ...dialects.common.numbers import Blob
-from ...dialects.common.tensors import Array, bounds_of, dtype_of, shape_of, sizes_of
-from ...dialects.graph import BitcastOp, ConstantOp, GatherOp, GraphBuilder, MatmulOp
+from ...dialects.common.tensors import Array, bounds_of, dtype_of, rank_of, shape_of, sizes_of
+from ...dialects.graph import (
+    BitcastOp,
+    CastOp,
+    ConstantOp,
+    DequantizeOp,
+    GatherOp,
+    GraphBuilder,
+    MatmulOp,
+    Primitive,
+    ViewOp,
+    constant_value,
+)
 from ...dialects.graph.blocked import INT8_ACTIVATIONS, BlockedMatmulOp
 from ...targets.cpu import Cpu
 from ..rewriting import rewrite_compiled_stages, unfused_stages
@@ -36,6 +49,7 @@ from .matrices import QuantizedMatrix, float_matrix, is_same_matrix, picks_rows,
 
 FEW_ROWS = 2
 """A product with no more rows waits for memory, not for arithmetic."""
+NOTED_ELEMENTS = 1 << 16
 
 
 class _Storing:
@@ -71,16 +85,21 @@ class _Storing:
         words, scales, zeros = (self.streamed(array, 0) for array in arrays)
         return words, scales, zeros
 
-    def blocked_product(self, op: MatmulOp, matrix: QuantizedMatrix) -> SSAValue:
-        build, (*rows, _), groups = self.build, sizes_of(op.lhs), matrix.codes.shape[1:]
-        spare = [*(0 for _ in rows), prod(groups) - bounds_of(op.lhs)[-1]]
-        x = build.pad(build.cast(op.lhs, np.float32), [0] * len(spare), spare)
+    def swapped(self, x: SSAValue) -> SSAValue:
+        """The tensor with its last two axes transposed."""
+        *batch, rows, columns = range(rank_of(x))
+        return self.build.transpose(x, (*batch, columns, rows))
+
+    def blocked_product(self, input: SSAValue, matrix: QuantizedMatrix) -> SSAValue:
+        build, (*rows, _), groups = self.build, sizes_of(input), matrix.codes.shape[1:]
+        spare = [*(0 for _ in rows), prod(groups) - bounds_of(input)[-1]]
+        x = build.pad(build.cast(input, np.float32), [0] * len(spare), spare)
         words, scales, zeros = self.parts(matrix)
         scales, zeros = self.widened(scales, np.dtype(np.float32)), build.cast(zeros, np.float32)
         product = BlockedMatmulOp(build.reshape(x, (*rows, *groups)), words, scales, zeros, matrix.bits)
         if matrix.permits_int8:
             product.attributes[INT8_ACTIVATIONS] = UnitAttr()
-        return build.reshape(build.cast(build.add(product), dtype_of(op.result)), op.result_sizes)
+        return build.cast(build.add(product), dtype_of(input))
 
     def blocked_rows(self, op: GatherOp, matrix: QuantizedMatrix) -> SSAValue:
         """Gather the rows' words, and dequantize only those."""
@@ -114,8 +133,14 @@ class _Storing:
 
 def _narrow_quantized(products: list[MatmulOp], gathers: list[GatherOp], cpu: Cpu) -> None:
     for product in products:
+        storing = _Storing(product, cpu)
         if (matrix := quantized_matrix(product.rhs, -2)) is not None:
-            product.result.replace_all_uses_with(_Storing(product, cpu).blocked_product(product, matrix))
+            result = storing.blocked_product(product.lhs, matrix)
+        elif (matrix := quantized_matrix(product.lhs, -1)) is not None:
+            result = storing.swapped(storing.blocked_product(storing.swapped(product.rhs), matrix))
+        else:
+            continue
+        product.result.replace_all_uses_with(storing.build.reshape(result, product.result_sizes))
     for gather in gathers:
         if (matrix := quantized_matrix(gather.data, -1)) is not None:
             gather.result.replace_all_uses_with(_Storing(gather, cpu).blocked_rows(gather, matrix))
@@ -147,6 +172,27 @@ def _narrow_floats(products: list[MatmulOp], gathers: list[GatherOp], cpu: Cpu, 
             gather.result.replace_all_uses_with(storing.float_rows(gather, stored, is_shared))
 
 
+def _is_large_and_quantized(value: SSAValue) -> bool:
+    """Whether a value is a view of many bytes that are dequantized from a constant."""
+    while isinstance(value.owner, ViewOp | CastOp):
+        value = value.owner.input
+    codes = constant_value(value.owner.input) if isinstance(value.owner, DequantizeOp) else None
+    return codes is not None and codes.itemsize == 1 and codes.size >= NOTED_ELEMENTS
+
+
+def _note_widened(module: ModuleOp, readers: Sequence[Primitive]) -> None:
+    """Tell the user of the products and gathers whose weights will not stay narrow."""
+    left = [op for op in readers if op.result.uses and any(map(_is_large_and_quantized, op.inputs))]
+    if left:
+        nodes = list(dict.fromkeys(name for op in left for name in node_names(op))) or [left[0].name]
+        more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+        add_notice(
+            module,
+            f"the quantized weights of {nodes[0]}{more} become floats. To stay narrow, they must be one matrix, "
+            "with a scale for each output or for blocks along the depth that are a multiple of 8",
+        )
+
+
 @dataclass(frozen=True)
 class NarrowWeightsPass(ModulePass):
     name = "narrow-weights"
@@ -157,6 +203,7 @@ class NarrowWeightsPass(ModulePass):
         products = [inner for inner in ops if isinstance(inner, MatmulOp)]
         gathers = [inner for inner in ops if isinstance(inner, GatherOp) and picks_rows(inner)]
         _narrow_quantized(products, gathers, cpu)
+        _note_widened(op, [*products, *gathers])
         _narrow_floats(products, gathers, cpu, "afe.entry" in op.attributes)
         if any(not inner.result.uses for inner in (*products, *gathers)):
             rewrite_compiled_stages(op)  # drops what was replaced

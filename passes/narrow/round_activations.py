@@ -15,7 +15,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from ...algebra.codes import BYTE_BITS, EACH_BYTE, WORD_BITS, WORD_BYTES
-from ...dialects.common.module import target_of
+from ...dialects.common.module import add_notice, target_of
 from ...dialects.common.tensors import bounds_of, rank_of, sizes_of
 from ...dialects.graph import BitcastOp, CastOp, GraphBuilder, splat_value
 from ...dialects.graph.blocked import INT8_ACTIVATIONS, BlockedDotOp, BlockedMatmulOp
@@ -89,8 +89,12 @@ class RoundActivationsPass(ModulePass):
         if self.activations not in (None, *ACTIVATIONS):
             raise ModelError(f"activations cannot be {self.activations!r}: choose int8 or float")
         dot = target_of(op).cpu.isa.byte_dot
-        if dot is None or dot.scalar_sums or self.activations == "float":
-            return  # Without a dot product in vectors, floats are quicker too.
+        if self.activations == "float":
+            return
+        if dot is None or dot.scalar_sums:
+            if self.activations == "int8":
+                add_notice(op, "--activations int8 changed nothing: on this processor, floats are quicker")
+            return
         heeds_model = Goal.named(self.optimize).may_change_rounding
 
         @rule(BlockedMatmulOp)
@@ -101,3 +105,5 @@ class RoundActivationsPass(ModulePass):
 
         if any(isinstance(inner, BlockedMatmulOp) for inner in op.walk()):
             rewrite_compiled_stages(op, round_input)
+        elif self.activations == "int8" and not any(isinstance(inner, BlockedDotOp) for inner in op.walk()):
+            add_notice(op, "--activations int8 changed nothing: no product has narrow integer weights. See --weights")

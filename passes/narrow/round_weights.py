@@ -29,8 +29,8 @@ from .matrices import float_matrix, is_same_matrix, picks_rows
 
 BITS = {"int4": 4, "int8": 8}
 _SCALE_BYTES = 2
-_LEAST_WIDTH, _LEAST_ROWS_PER_COLUMN = 256, 4
-"""The shape of a vocabulary's table. Those of positions and rotations are small, and rounding them does much harm."""
+_LEAST_WIDTH, _MOST_POSITIONS = 256, 8192
+"""A narrower table may hold rotations, and a shorter one positions. Rounding those saves little, and does harm."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _readers(module: ModuleOp) -> list[tuple[Operation, int, Array]]:
 
     def is_worth_rounding(op: Operation, matrix: Array) -> bool:
         rows, width = matrix.shape
-        is_vocabulary = width >= _LEAST_WIDTH and rows >= _LEAST_ROWS_PER_COLUMN * width
+        is_vocabulary = width >= _LEAST_WIDTH and rows > _MOST_POSITIONS
         is_large = isinstance(op, MatmulOp) or is_vocabulary or any(is_same_matrix(matrix, each) for each in weights)
         return is_large and bool(np.isfinite(matrix).all())
 

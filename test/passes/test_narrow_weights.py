@@ -148,6 +148,24 @@ def test_dequantized_weights(nodes, codes, scales, most_bits):
     assert bits_per_weight(compiled, q.size) < most_bits
 
 
+@pytest.mark.slow
+def test_dequantized_weights_on_the_left():
+    q, feeds = np.random.default_rng(0).integers(-128, 128, (128, 96), np.int8), {"x": normal(2, 96, 3)}
+    compiled = check(model_of("w = DequantizeLinear<axis=0>(q, s) y = MatMul(w, x)", feeds, q=q, s=normal(128)), feeds)
+    assert bits_per_weight(compiled, q.size) < 8.4
+
+
+def test_notes_on_what_stays_or_becomes_float():
+    def notices(model, target="avx2", **options):
+        return " ".join(compile_program(model, load_target(target), **options).manifest.notices)
+
+    q, feeds = np.random.default_rng(0).integers(-128, 128, (256, 256), np.int8), {"x": normal(1, 256)}
+    by_depth = model_of("w = DequantizeLinear<axis=0>(q, s) y = MatMul(x, w)", feeds, q=q, s=normal(256))
+    assert "weights of MatMul:y become floats" in notices(by_depth)
+    assert "no product has narrow" in notices(model_of("y = Relu(x)", feeds), activations="int8")
+    assert "floats are quicker" in notices(Product().model(normal(1, 96)), "portable", activations="int8")
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("rows", [1, slow(9), slow(260)])
 def test_sixteen_bit_weights(dtype, rows):
