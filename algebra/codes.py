@@ -122,8 +122,9 @@ def _steps(columns: NDArray[np.float32], scales: NDArray[np.float32], bits: int)
 
 def _best_scales(columns: NDArray[np.float32], bits: int) -> NDArray[np.float32]:
     """For each column, the best of a few scales. Their sign puts the extreme on the side that has one more code."""
-    low, high = columns.min(0), columns.max(0)
-    extremes: NDArray[np.float32] = np.where(high > -low, high, low)
+    low: NDArray[np.float32] = columns.min(0)
+    high: NDArray[np.float32] = columns.max(0)
+    extremes = np.where(high > -low, high, low)
     exact = np.stack([extremes / np.float32(-(2 ** (bits - 1)) - reach) for reach in _REACHES])
     nearest = (exact.view(np.uint32) + (1 << BFLOAT16_SHIFT - 1)) >> BFLOAT16_SHIFT
     candidates = (nearest << BFLOAT16_SHIFT).view(np.float32)
