@@ -74,9 +74,9 @@ def halves_caches(modules: Sequence[ModuleOp], cache: str | None, options: Mappi
 
 
 def declare_state(modules: Sequence[ModuleOp], halves: bool = False) -> None:
-    """Tell each module where the tensors of the state lie. Each has room for the most that any module makes of it.
+    """Tell each module where the tensors of the state lie. Each has room for the most that may be read of it.
 
-    With `halves`, the float32 tensors that grow are stored in float16.
+    A run that would write more is refused before it starts. With `halves`, the float32 tensors that grow are stored in float16.
     """
     read: dict[str, list[tuple[str, tuple[Size, ...]]]] = {}
     written: dict[str, list[tuple[str, tuple[Size, ...]]]] = {}
@@ -93,8 +93,7 @@ def declare_state(modules: Sequence[ModuleOp], halves: bool = False) -> None:
     for name, types in read.items():
         dtype, sizes = types[0]
         _check_types(name, types, written.get(name, []))
-        shapes = [sizes, *(shape for _, shape in written.get(name, []))]
-        room = tuple(max(map(greatest, axis)) for axis in zip(*shapes, strict=True))
+        room = tuple(map(greatest, sizes))
         tensor = StateTensor(name, dtype, tuple(map(size_text, sizes)), room, offset)
         if halves and dtype == "float32" and tensor.starts_empty:
             tensor = replace(tensor, dtype="float16")
