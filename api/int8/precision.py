@@ -34,8 +34,8 @@ TARGET_SQNR = 25.0
 """What every output is to have on the samples, in dB, so that it has 20 on other inputs."""
 POOR_SQNR = 20
 """The user is warned of an output whose SQNR is below this many dB."""
-_BUDGET, _SMALL_BUDGET = 0.75, 0.2
-"""The share of its time that a model on a vector unit may add for the target, and if it would still be poor."""
+_BUDGET = 0.75
+"""The share of its time that a model on a vector unit may add for the target."""
 _DELICATE = 10**-2.7
 """An op that does more harm than this with one range for each tensor is out of the ordinary: 27 dB."""
 _DOMINANCE_ONCE_EQUALISED = 8
@@ -150,7 +150,7 @@ class Search:
         return self.cheapest(start, lambda choice: self._grade(choice) - TARGET_SQNR, TARGET_SQNR)
 
     def _within_one_stage(self) -> Choice:
-        """The same by steps that stay on the MLA, and within a budget. Little is spent on a target far out of reach."""
+        """The same by steps that stay on the MLA, and within a budget. None is spent if the model would stay poor."""
 
         def margin(choice: Choice) -> float:
             return self._grade(choice) - TARGET_SQNR
@@ -162,8 +162,9 @@ class Search:
         ladder = list(takewhile(lambda rung: rung.cost <= _BUDGET * time, rungs))
         gain = _decibels(ladder[-1].harm) - _decibels(ladder[0].harm)
         if self._grade(self.kept) + gain < POOR_SQNR:
-            return [rung.choice for rung in ladder if rung.cost <= _SMALL_BUDGET * time][-1]
-        return self._lowest_enough(ladder, margin, TARGET_SQNR)
+            return ladder[0].choice
+        choice = self._lowest_enough(ladder, margin, TARGET_SQNR)
+        return choice if self._grade(choice) >= POOR_SQNR else ladder[0].choice
 
     def _grade(self, choice: Choice) -> float:
         """That of the worst watched tensor."""

@@ -21,6 +21,8 @@ _ERF_AS_TANH = (1.128379, 0.100912)
 """erf(x) is within 4e-4 of tanh(a x + b x^3)."""
 _POWER_STEPS = 2.0**24
 """A softmax adds up its powers, of which the greatest is 1, in units of this part of 1."""
+_DEEPEST_MASK = 2.0**127
+"""A score that is masked with the lowest float is raised to minus this, so that its exponent does not overflow."""
 _LEAST_PEAK = 2.0**-90
 _CANCELLED = 1e-6
 """Two shifts whose sum is this share of their sizes differ only by the rounding of a constant."""
@@ -224,12 +226,15 @@ class Expression:
         return Expression(Node.of("row_max", x.node, axis=axis), x.scale, x.shift)
 
     def softmax(self, axis: int) -> "Expression":
-        """A row in which all is masked, so that its differences overflow, gives zeros."""
+        """A row in which all is masked gives zeros, if the mask is minus infinity, or is not known and overflows."""
         x = self if self.is_rising else self._plain()
         assert x.node is not None
         slope = x.scale * _LOG2_E
-        less_greatest = Node.of("mad", Node.of("row_max", x.node, axis=axis), -slope, 0.0)
-        powers = Node.of("exp2", Node.of("mad", x.node, slope, less_greatest))
+        scores = x.node
+        if _DEEPEST_MASK < scores.peak * slope < np.inf:
+            scores = Node.of("max", scores, -_DEEPEST_MASK / slope)
+        less_greatest = Node.of("mad", Node.of("row_max", scores, axis=axis), -slope, 0.0)
+        powers = Node.of("exp2", Node.of("mad", scores, slope, less_greatest))
         total = Node.of("max", Node.of("row_sum", powers, _POWER_STEPS, axis=axis), 1.0)
         return Expression.of(Node.of("mad", powers, Node.of("div", _POWER_STEPS, total), 0.0))
 
