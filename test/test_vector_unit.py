@@ -107,6 +107,22 @@ def test_functions_are_as_close_as_documented(function, exact, relative, absolut
     np.testing.assert_allclose(_one_program(function, words, 2**-11), exact(words * 2.0**-11), relative, absolute)
 
 
+@pytest.mark.parametrize("lowest", [-1e9, np.finfo(np.float32).min])
+def test_a_softmax_of_a_row_that_is_all_masked_is_even(lowest):
+    feeds = {"x": np.arange(-8, 8, dtype=np.int16).reshape(4, 4)}
+    nodes = "real = DequantizeLinear (x, scale)  masked = Add (real, mask)  y = Softmax (masked)"
+    model = model_of(nodes, feeds, scale=np.float32(0.1), mask=np.triu(np.full((4, 4), lowest, np.float32)))
+    assert_close(interpret(in_integers(model, TARGET), list(feeds.values())), onnxruntime_outputs(model, feeds), 1e-3)
+
+
+def test_a_small_output_is_pooled_on_the_mla():
+    rng = np.random.default_rng(0)
+    samples = [{"x": rng.normal(size=(1, 3, 8, 8)).astype(np.float32)} for _ in range(4)]
+    nodes = "sums = Conv (x, w)  y = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (sums)"
+    model = model_of(nodes, samples[0], w=rng.normal(size=(4, 3, 3, 3)).astype(np.float32))
+    assert "APU" not in backends(flow(quantized(model, samples, "int8"), TARGET, whatever_it_costs=True))
+
+
 def test_a_run_that_is_too_long_for_one_program_is_cut():
     steps = " ".join(f"t{n + 1} = Tanh (t{n})" for n in range(20))
     feeds = {"x": np.arange(-300, 300, dtype=np.int16)}

@@ -161,8 +161,12 @@ class WordRounding:
         """Round a tensor, if its users call for that between them."""
         held, users = self._how(value), _users(value)
         is_pending = held not in (_Held.OUTSIDE, _Held.STORED)
+        if held is _Held.MOVED and isinstance(value.owner, PoolOp) and is_returned(value):
+            self._round(value)  # However small it is, as the array pools only integers.
+            return
         if len(users) == 1 and _is_move(users[0]):
-            if is_pending and is_returned(value) and self._is_large_and_even(value):
+            is_pooled = isinstance(users[0], PoolOp)
+            if is_pending and not is_pooled and is_returned(value) and self._is_large_and_even(value):
                 self._round(value)
             return  # Otherwise the last of the moves is rounded, and integerize takes that back through them.
         if value not in self.grids and (reach := self._reach(value, through_views=is_pending)) is not None:
