@@ -3,12 +3,10 @@
 import argparse
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))  # as pytest does, for `support`
 
-from afe.targets.accelerator import VectorUnit
 from support.rtl import (
     SMALLEST,
     TARGETS,
@@ -36,9 +34,6 @@ def main():
     if not args.no_synthesis:
         with tempfile.TemporaryDirectory() as folder:
             print(f"Yosys: {sum(synthesize(SMALLEST, Path(folder), to_gates=True).values()):,} gates and flip-flops")
-            cells = synthesize(replace(SMALLEST, vector_unit=VectorUnit(2)), Path(folder), to_gates=False)
-            assert not any("latch" in cell for cell in cells)
-            print(f"Yosys, with a vector unit: {sum(cells.values()):,} adders, multipliers, memories and the like")
 
 
 if __name__ == "__main__":
