@@ -13,6 +13,7 @@ from ...algebra.nest import SpatialMapping
 from ...algebra.rounding import ceil_div
 from .cost.lattice import Array
 from .cost.model import CostModel
+from .cost.program import ProgramModel
 from .objective import Objective
 from .spatial_estimate import estimate
 
@@ -59,10 +60,11 @@ def _beam_search(
     sizes, axes = model.layer.sizes, model.accelerator.axes
     beam = np.array([[[model.spatial[axis].get(loop, 1) for loop in sizes] for axis, _ in axes]], float)
     options: dict[int, Array] = {}
+    has_columns = isinstance(model, ProgramModel) and model.array is not None
     for number, (axis, units) in enumerate(axes):
         if axis in free:
             allowed = {loop: size for loop, size in sizes.items() if loop in free[axis] and size > 1}
-            ways = _ways_to_fill(units, allowed, loops_to_an_axis)
+            ways = _ways_to_fill(units, allowed, loops_to_an_axis, has_columns)
             rows = np.array([[way.get(loop, 1) for loop in sizes] for way in ways], float)
             fits_alone = estimate(model, _extend(model, beam, number, rows), objective)[0] < np.inf
             options[number] = rows[fits_alone]
@@ -73,8 +75,11 @@ def _beam_search(
     return beam
 
 
-def _ways_to_fill(units: int, sizes: dict[str, int], most_loops: int) -> list[dict[str, int]]:
-    """Factors for one axis: none, each loop alone, and for each set of loops the few ways that waste least."""
+def _ways_to_fill(units: int, sizes: dict[str, int], most_loops: int, whole_first: bool) -> list[dict[str, int]]:
+    """Factors for one axis: none, each loop alone, and for each set of loops the few ways that waste least.
+
+    With `whole_first`, also that which takes all of the first loops, as a pixel's channels are consecutive bytes.
+    """
     factors = {loop: _useful_factors(size, units) for loop, size in sizes.items()}
     ways: list[dict[str, int]] = [{}]
     ways += [{loop: factor} for loop in factors for factor in factors[loop]]
@@ -87,6 +92,8 @@ def _ways_to_fill(units: int, sizes: dict[str, int], most_loops: int) -> list[di
                     shared.append({**dict(zip(first_loops, chosen, strict=True)), last: _trimmed(left, sizes[last])})
             shared.sort(key=lambda way: prod(ceil_div(sizes[loop], factor) for loop, factor in way.items()))
             ways += shared[:_WAYS_TO_SHARE]
+            if whole_first and len(shared) > _WAYS_TO_SHARE:
+                ways += [way for way in shared[_WAYS_TO_SHARE:] if all(way[x] == sizes[x] for x in first_loops)]
     # Trimming a factor loses nothing on one axis, but a loop on two may need all of this one.
     return ways + [{loop: units} for loop, size in sizes.items() if size > units]
 
