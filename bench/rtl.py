@@ -103,8 +103,8 @@ def _random_input(rng: np.random.Generator, shape: Sequence[int], dtype: np.dtyp
     return rng.standard_normal(shape).astype(dtype)
 
 
-def measure(path: Path, target: Target) -> Result:
-    model, rng = afe.compile(path, target), np.random.default_rng(0)
+def measure(path: Path, target: Target, fuse_layers: bool) -> Result:
+    model, rng = afe.compile(path, target, fuse_layers=fuse_layers), np.random.default_rng(0)
     feeds = {x.name: _random_input(rng, x.shape, np.dtype(x.dtype)) for x in model.inputs}
     steps, run = [row for row in counted_estimates(model, feeds) if row.is_step], run_on_rtl(model, feeds)
     return Result(
@@ -136,12 +136,13 @@ def main() -> int:
     parser.add_argument("models", type=Path, nargs="+", metavar="MODEL", help="an ONNX model in QDQ form")
     names = {target.name: target for target in VARIATIONS}
     parser.add_argument("--target", action="append", help=f"a file, or one of {', '.join(names)} (default: all these)")
+    parser.add_argument("--no-fusion", action="store_true", help="run the layers one at a time")
     args = parser.parse_args()
     targets = [names.get(name) or load_target(name) for name in args.target or names]
     verdicts: list[bool] = []
     for path in args.models:
         print(path.stem)
-        verdicts.append(report([measure(path, target) for target in targets]))
+        verdicts.append(report([measure(path, target, not args.no_fusion) for target in targets]))
     return 0 if all(verdicts) else 1
 
 
