@@ -213,7 +213,8 @@ def _warn_of_noise(module: ModuleOp, search: Search, choice: Choice, options: In
         if (noise := noises.get(value)) is None:
             continue
         channel, channel_sqnr = noise.worst
-        if noise.sqnr < POOR_SQNR:
+        misses_goal = value in search.calibration.outputs.results and noise.sqnr < (options.min_sqnr or 0)
+        if noise.sqnr < POOR_SQNR or misses_goal:
             finding = f"output {name!r} is only {noise.sqnr:.0f} dB"
         elif channel_sqnr < LOST_CHANNEL_SQNR:
             finding = f"channel {channel} of output {name!r} is only {channel_sqnr:.0f} dB"
@@ -221,7 +222,7 @@ def _warn_of_noise(module: ModuleOp, search: Search, choice: Choice, options: In
             continue
         if value in search.calibration.outputs.reordered:
             advice = "It follows a sort or a selection, so its rows may only have moved: judge it with a metric"
-        elif search.fixed and not search.costs.has_vector_unit:
+        elif search.fixed and (misses_goal or not search.costs.has_vector_unit):
             advice = "Let some nodes leave the MLA, by leaving out --require or --place"
         elif options.precision != "auto":
             advice = "Leave out --precision, and afe gives more bits to the layers that need them"

@@ -106,7 +106,7 @@ def test_a_metric_keeps_the_fewest_layers():
         ({"calibration": CALIBRATION, "precision": "int4"}, "cannot read the precision file int4"),
         ({"calibration": CALIBRATION, "precision": __file__}, "is not JSON"),
         ({"calibration": CALIBRATION, "precision": {"lout": "float"}}, "names 'lout'.*'loud'"),
-        ({"calibration": CALIBRATION, "precision": {"loud": "half"}}, "Choose from int8, int16, float"),
+        ({"calibration": CALIBRATION, "precision": {"loud": "half"}}, "Choose from int8, int16x8, int16, float"),
         ({"calibration": CALIBRATION, "precision": {"pool": "int16"}}, "only for ungrouped layers"),
     ],
 )

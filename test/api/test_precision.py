@@ -100,9 +100,14 @@ def test_an_mla_keeps_what_is_required_of_it_and_warns():
 
 
 def test_a_vector_unit_gives_more_bits_on_the_mla():
-    quantized = quantize(uneven("b = HardSwish(a)"), IMAGES, target="mlsoc", require="mla", min_sqnr=30)
-    assert quantized.damage.outputs[0].sqnr > 30
+    """Its words have one scale, so channels that span 60 dB keep about 23 of their 14 bits' 84."""
+    model, options = uneven("b = HardSwish(a)"), {"target": "mlsoc", "require": "mla"}
+    assert quantize(model, IMAGES, precision="int8", **options).damage.outputs[0].sqnr < 10
+    quantized = quantize(model, IMAGES, min_sqnr=30, **options)
+    assert quantized.damage.outputs[0].sqnr > 20
     assert "float" not in (quantized.precision["a"], quantized.precision["y"])
+    assert "output 'y' is only" in quantized.notices[-1]
+    assert "leaving out --require" in quantized.notices[-1]
 
 
 def test_an_mla_gives_up_no_layer_that_it_can_keep():

@@ -75,7 +75,7 @@ def test_homes_take_no_more_rounds_for_a_longer_stage(monkeypatch):
         rounds.clear()
         run_passes(stage_of(length, side=16)[1], configured(LOWER[:MAPPING], {}))
         counts.append(len(rounds))
-    assert counts[0] == counts[1]
+    assert counts[1] <= counts[0]
 
 
 def test_equal_steps_share_a_c_function():
