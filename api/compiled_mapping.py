@@ -21,9 +21,10 @@ from ..passes.mla.map_layers import MapLayersPass, forget_mappings
 from ..passes.mla.plan import StagePlan, StepGroup, name_of
 from ..passes.mla.pricing import Move
 from ..passes.mla.stage_mapper import StageMapper
-from ..passes.partition.placement_facts import operator_name
+from ..passes.partition.placement_facts import estimate_stage, operator_name
 from ..passes.pipeline import LOWER, configured
 from ..passes.rewriting import stages
+from ..targets.backend import Backend
 from ..targets.target import Target
 from .compiler import run_passes
 from .layers import Int8Graph, isolated_layers
@@ -64,6 +65,7 @@ def map_as_compiled(
         moves={name: moves for name, moves in report.moves.items() if moves},
         off_mla=tuple(report.off_mla),
         notes=notes,
+        apu_cycles=sum(estimate_stage(x, target.rules)[0] for x in stages(module) if x.backend is Backend.APU),
     )
 
 

@@ -55,6 +55,8 @@ class ModelMapping:
     """These count in no figure."""
     notes: tuple[str, ...] = ()
     """What the figures assume."""
+    apu_cycles: float = 0
+    """The estimate for the stages on the APU, which counts in no other figure."""
 
     @property
     def mapped(self) -> list[MappedLayer]:

@@ -49,6 +49,10 @@ class Variant:
         return sum(price.macs_off_mla for price in self.prices)
 
     @property
+    def apu_cycles(self) -> float:
+        return sum(price.apu_cycles for price in self.prices)
+
+    @property
     def figures(self) -> Figures:
         if self.accelerator is None:
             return Figures()
@@ -73,7 +77,7 @@ class Variant:
     @property
     def score(self) -> Score:
         """Work that is left off the MLA counts against a design, or the one that ran least would win."""
-        return self.latency, self.energy_pj, *self.area, self.macs_off_mla
+        return self.latency, self.energy_pj, *self.area, self.macs_off_mla, self.apu_cycles
 
     @cached_property
     def text(self) -> str:
@@ -108,7 +112,7 @@ class Exploration:
         front, rows = set(self.front), list[dict[str, Any]]()
         for design in self.designs:
             totals = {"latency_cycles": design.cycles, "energy_pj": design.energy_pj, **asdict(design.figures)}
-            totals["macs_off_mla"] = design.macs_off_mla
+            totals |= {"macs_off_mla": design.macs_off_mla, "apu_cycles": design.apu_cycles}
             if design.error:
                 totals = dict.fromkeys(totals)
             row: dict[str, Any] = {"fields": dict(design.choices), **totals}

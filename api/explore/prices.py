@@ -30,6 +30,7 @@ class Price:
     energy_pj: float
     macs_off_mla: int
     """The work that the other figures leave out."""
+    apu_cycles: float = 0
 
 
 class Task(NamedTuple):
@@ -52,7 +53,7 @@ def price(task: Task) -> Price | str:
         return str(error)
     except Exception as error:
         return f"afe failed: {type(error).__name__}: {error}"
-    return Price(result.latency_cycles, result.energy_pj, result.macs_off_mla)
+    return Price(result.latency_cycles, result.energy_pj, result.macs_off_mla, result.apu_cycles)
 
 
 Pricer = Callable[[Sequence[Task]], Iterator[tuple[int, Price | str]]]

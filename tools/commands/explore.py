@@ -97,6 +97,8 @@ def _table(result: Exploration) -> str:
         values = {"cycles": f"{design.cycles:,.0f}", "energy uJ": f"{microjoules:,.3f}", **design.figures.by_unit()}
         file = str(result.folder / FRONT / design.file_name) if design in result.front else ""
         remark = f"leaves {design.macs_off_mla:,} multiply-adds off the MLA" if design.macs_off_mla else ""
+        if design.apu_cycles:
+            remark = "; ".join(filter(None, [remark, f"the APU adds {design.apu_cycles:,.0f} cycles"]))
         rows.append([*design.choices.values(), *(values.get(name, "-") for name in figures), file, remark])
     return columns(rows, right=range(len(fields) + len(figures)))
 
