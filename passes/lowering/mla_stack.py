@@ -31,9 +31,9 @@ class StackNest:
             self._signal(stack.queues.fetches, stack.signals_of(fetch))
         with build.loop(stack.shape.frames, "frame") as frame:
             for strips in stack.strips:
-                with build.loop(strips.count, "strip") as strip:
+                with build.loop(strips.times, "strip") as strip:
                     for stripes in stack.stripes:
-                        with build.loop(stripes.count, "stripe") as stripe:
+                        with build.loop(stripes.times, "stripe") as stripe:
                             self._lower_stripe(strips, stripes, (frame, strip, stripe))
         self.commands.shifts = {}
 

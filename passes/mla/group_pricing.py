@@ -110,10 +110,10 @@ class _Tally:
             fetches.append(Command(stack.queues.fetches, work.pieces, self._issue.dma, (), stack.signals_of(fetch)))
         stripes = defaultdict[int, list[Repeat]](list)
         for strip, stripe in product(stack.strips, stack.stripes):
-            times = stack.shape.frames * strip.count * stripe.count
+            times = stack.shape.frames * strip.times * stripe.times
             tasks = stack.tasks(strip.first, stripe.first, self._plan.fetched)
-            stripes[strip.first].append(Repeat(stripe.count, [self._command(x, times) for x in tasks], stripe.first))
-        frames = Repeat(stack.shape.frames, [Repeat(strip.count, stripes[strip.first]) for strip in stack.strips])
+            stripes[strip.first].append(Repeat(stripe.times, [self._command(x, times) for x in tasks], stripe.first))
+        frames = Repeat(stack.shape.frames, [Repeat(strip.times, stripes[strip.first]) for strip in stack.strips])
         drain = self._pieces[stack.shape.layers[-1].number][-1][0].drain
         self._cycles = round(self._issue.start + cycles_of([*fetches, frames]) + drain + STEP_CYCLES)
 

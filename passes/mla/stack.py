@@ -30,7 +30,7 @@ FetchedViews = Mapping[tuple[int, str], View]
 
 class Phase(NamedTuple):
     first: int
-    count: int
+    times: int
 
 
 class Advance(NamedTuple):

@@ -43,7 +43,7 @@ class Command(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    count: int
+    times: int
     body: Sequence[Repeat | Command]
     first_stripe: int = 0
 
@@ -90,8 +90,8 @@ class _Host:
                 self._issue_command(item, stripe)
                 continue
             is_outer = any(isinstance(inner, Repeat) for inner in item.body)
-            count = min(item.count, (_FOLLOWED_OUTSIDE if is_outer else _FOLLOWED_STRIPES) + item.count % _PERIOD)
-            loops.append(_Followed([], [], item.count - count))
+            count = min(item.times, (_FOLLOWED_OUTSIDE if is_outer else _FOLLOWED_STRIPES) + item.times % _PERIOD)
+            loops.append(_Followed([], [], item.times - count))
             for iteration in range(count):
                 loops[-1].inner.append(self.issue(item.body, item.first_stripe + iteration))
                 loops[-1].ends.append(len(self.issued))
