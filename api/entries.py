@@ -76,7 +76,8 @@ def halves_caches(modules: Sequence[ModuleOp], cache: str | None, options: Mappi
 def declare_state(modules: Sequence[ModuleOp], halves: bool = False) -> None:
     """Tell each module where the tensors of the state lie. Each has room for the most that may be read of it.
 
-    A run that would write more is refused before it starts. With `halves`, the float32 tensors that grow are stored in float16.
+    A run that would write more is refused before it starts. With `halves`, the float32 tensors that grow are stored in
+    float16.
     """
     read: dict[str, list[tuple[str, tuple[Size, ...]]]] = {}
     written: dict[str, list[tuple[str, tuple[Size, ...]]]] = {}

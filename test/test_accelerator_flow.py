@@ -20,7 +20,7 @@ from afe.api.int8.calibration import input_tensors
 from afe.runtime.arrays import random_feeds
 from afe.tools.afe import main
 from support import ROOT, model_path, shared_path
-from support.flow import assert_same_bits, samples, split_model, two_heads
+from support.flow import assert_same_bits, samples, split_model, two_heads, without_vector_unit
 from support.networks import classifier, network
 from support.oracle import assert_close, onnxruntime_outputs
 
@@ -93,7 +93,7 @@ def test_every_layout_gives_the_same_bits(layout):
 @pytest.mark.parametrize("batch", [1, 4])
 def test_a_model_that_is_split_in_the_middle(batch):
     options = {"calibration": samples(split_model())}
-    compiled = afe.compile(split_model(), "mlsoc", batch_size=batch, strict=True, **options)
+    compiled = afe.compile(split_model(), without_vector_unit(), batch_size=batch, strict=True, **options)
     assert stage_backends(compiled) == ["ev", "mla", "ev", "arm", "ev", "mla", "ev"]
     assert_runs_as_on_the_host(compiled, afe.compile(split_model(), **options), batch)
 
@@ -122,7 +122,7 @@ def quantized(request, tmp_path_factory):
 )
 def test_real_models_on_mlsoc(quantized, batch, backends, outputs):
     path, host = quantized
-    compiled = afe.compile(path, "mlsoc", batch_size=batch, strict=True)
+    compiled = afe.compile(path, without_vector_unit(), batch_size=batch, strict=True)
     assert stage_backends(compiled) == backends
     assert [len(section.tensors) for section in compiled.manifest.stages[1].outputs] == [outputs]
     assert_runs_as_on_the_host(compiled, host, batch)

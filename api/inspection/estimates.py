@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -106,7 +107,7 @@ def _group_row(plan: StagePlan, priced: PricedGroup) -> LayerEstimate:
     row = parts[0]
     if priced.group.stack:
         names = ("cycles", "energy_pj", "macs", "top_bytes", "array_steps")
-        totals = {name: sum(getattr(part, name) for part in parts) for name in names}
+        totals: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in names}
         nodes = tuple(dict.fromkeys(node for part in parts for node in part.nodes))
         row = LayerEstimate(row.stage, row.backend, "stack", nodes, **totals, parts=tuple(parts))
     transfers = tuple(Transfer(*ends, size) for ends, size in priced.moved.items())

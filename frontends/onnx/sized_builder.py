@@ -137,7 +137,7 @@ class SizedBuilder(GraphBuilder):
                 self.require_at_least(size, 0, f"cannot broadcast to {tuple(shape)}")
             pairs = list(zip(sizes_of(x), shape[len(shape) - rank_of(x) :], strict=True))
             self._refuse_stretching([old for old, new in pairs if new not in (1, old)])
-            x = self.resized(x, [old if 1 in (old, new) else new for old, new in pairs])
+            x = self.resized(x, [_before_broadcast(old, new) for old, new in pairs])
         return super().broadcast(x, shape)
 
     def reshape(self, x: SSAValue, shape: Sequence[Size]) -> SSAValue:
@@ -154,6 +154,13 @@ class SizedBuilder(GraphBuilder):
 def plainest(sizes: Sequence[Size]) -> Size:
     """Of some expressions for one size, that with the least room, and then the shortest."""
     return min(sizes, key=lambda size: (isinstance(size, OpenSize), greatest(size), len(str(size))))
+
+
+def _before_broadcast(old: Size, new: Size) -> Size:
+    """What a size must be to broadcast with another: the same, or 1 if it is never as large."""
+    if 1 in (old, new):
+        return old
+    return 1 if isinstance(old, OpenSize) and greatest(old) < least(new) else new
 
 
 def _other_axes(x: SSAValue, axis: int) -> list[int]:

@@ -338,7 +338,7 @@ def _contraction_of_words(build: GraphBuilder, op: ConvOp | MatmulOp, form_of: F
     x, weights = (form and form.term for form in map(form_of, op.inputs))
     if x is None or weights is None or dtype_of(x.value) != np.int16:
         return None
-    if dtype_of(weights.value) not in (np.int8, np.int16):
+    if dtype_of(weights.value).name not in ("int8", "int16"):
         return None
     steps = constant_value(weights.value)
     is_whole = [sizes_of(x.value), sizes_of(weights.value)] == [*map(sizes_of, op.inputs)]

@@ -25,7 +25,8 @@ def cycles_on(target):
     build = StageBuilder(0)
     first = build.layer(build.argument((1, 14, 14, 12)), 24, 1)
     module = build.module([build.layer(build.layer(first, 8), 24, 1, residual=first)], target)
-    expected, model = interpret(module, build.inputs), afe.compile(module, target)
+    expected = interpret(module, build.inputs)
+    model = afe.compile(module, target, fuse_layers=False)  # Fusion would avoid the transfers that the fields slow.
     np.testing.assert_array_equal(model.run(build.feeds), expected)
     rows = [row for row in counted_estimates(model, build.feeds) if row.is_step]
     return np.array([(row.cycles, row.counted_cycles) for row in rows]).T

@@ -198,3 +198,11 @@ def test_parameters_of_an_open_length_must_fit_the_channels():
     assert_close(interpret(module, list(feeds.values())), onnxruntime_outputs(model, feeds))
     with pytest.raises(SizeError, match="needs n to equal 3"):
         interpret(module, [feeds["x"], normal(4)])
+
+
+def test_an_open_size_that_is_never_as_large_is_expanded_from_one():
+    model = parse("g (float[n, 2] x) => (y) { y = Expand(x, shape) }", 23, shape=[3, 2])
+    module, feeds = simplified(model, dims={"n": (1, 2)}), {"x": normal(1, 2)}
+    assert_close(interpret(module, [feeds["x"]]), onnxruntime_outputs(model, feeds))
+    with pytest.raises(SizeError, match="needs n to equal 1"):
+        interpret(module, [normal(2, 2)])
