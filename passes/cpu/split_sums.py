@@ -52,7 +52,7 @@ def _is_short_in_lanes(op: ReduceOp, axes: list[int]) -> bool:
 @rule(ReduceOp)
 def split_sum(op: ReduceOp, build: GraphBuilder) -> SSAValue | None:
     shape, dtype = bounds_of(op.input), dtype_of(op.input)
-    axes = [axis for axis in op.axes.data if shape[axis] != 1]
+    axes = [axis for axis in op.axes.data if sizes_of(op.input)[axis] != 1]  # An open one may be empty.
     if op.by.data != "add" or dtype.kind != "f" or prod(shape[axis] for axis in axes) <= LONGEST_SUM:
         return None
     if _is_short_in_lanes(op, axes):

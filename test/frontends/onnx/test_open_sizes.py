@@ -206,3 +206,12 @@ def test_an_open_size_that_is_never_as_large_is_expanded_from_one():
     assert_close(interpret(module, [feeds["x"]]), onnxruntime_outputs(model, feeds))
     with pytest.raises(SizeError, match="needs n to equal 1"):
         interpret(module, [normal(2, 2)])
+
+
+def test_a_long_sum_over_an_axis_that_may_be_empty():
+    nodes = "a = Slice(x, at1, at2, at0) y = ReduceSum(a)"
+    model = parse(f"g (float[n, 3000] x) => (y) {{ {nodes} }}", 23, **CONSTANTS)
+    compiled = afe.compile(model, dims={"n": (1, 2)}, strict=True)
+    for rows in (2, 1):
+        feeds = {"x": np.abs(normal(rows, 3000))}
+        assert_close(run_on_nans(compiled, feeds), onnxruntime_outputs(model, feeds))
