@@ -16,6 +16,8 @@ from ...dialects.common.tensors import Array, Shape, dtype_of, shape_of
 from ...dialects.graph.vector_arithmetic import LARGEST_TERM
 from .integer_forms import compact
 
+_ROUNDER = 1.5 * 2**23
+"""Adding this to a float32 leaves it no fraction."""
 _LOG2_E = float(np.log2(np.e))
 _ERF_AS_TANH = (1.128379, 0.100912)
 """erf(x) is within 4e-4 of tanh(a x + b x^3)."""
@@ -189,6 +191,10 @@ class Expression:
         if self.node is None or other.node is not None or not self.is_rising:
             return Expression.applied(opcode, self, other)
         return Expression(Node.of(opcode, self.node, (other.shift - self.shift) / self.scale), self.scale, self.shift)
+
+    def rounded(self) -> "Expression":
+        """To the nearest integer, and the even one at a tie. It is right up to 2^22, and keeps its sign beyond."""
+        return self._plain().affine(1.0, _ROUNDER)._plain().affine(1.0, -_ROUNDER)
 
     def absolute(self) -> "Expression":
         return Expression.applied("max", self, self.negated())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from math import frexp
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
@@ -137,8 +138,11 @@ class VectorForms:
     def on_grid(self, build: GraphBuilder, value: SSAValue, grid: Grid) -> SSAValue | None:
         """What quantizing a float tensor would give, if it has an expression or a form."""
         limits = np.iinfo(grid.dtype)
-        steps = self._expression(value).affine(1 / grid.scale, grid.zero)
-        assembly = steps.stored(float(limits.min), float(limits.max), rounds=True)
+        steps = self._expression(value).affine(1 / grid.scale)
+        has_exact_ties = frexp(grid.scale)[0] == 0.5
+        if has_exact_ties and grid.zero % 2:  # ONNX adds the zero point after rounding to even.
+            steps = steps.rounded()
+        assembly = steps.affine(1.0, grid.zero).stored(float(limits.min), float(limits.max), rounds=True)
         return _built(build, assembly, grid.dtype) if assembly.fits else None
 
     def as_floats(self, build: GraphBuilder, value: SSAValue) -> SSAValue | None:
