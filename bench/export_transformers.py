@@ -81,8 +81,29 @@ def distilbert():
     export("distilbert", model, inputs, ["last_hidden_state"], dynamo=False, opset_version=14, dynamic_axes=axes)
 
 
+def dinov2_small():
+    """By tracing, for 224 x 224 pixels. The embeddings of the positions are resized to that in the graph."""
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    inputs = {"pixel_values": torch.randn(1, 3, 224, 224)}
+    export("dinov2-small", model, inputs, ["last_hidden_state"], dynamo=False, opset_version=17)
+
+
+def whisper_encoder():
+    """By tracing. It always takes 30 seconds."""
+    model = transformers.AutoModel.from_pretrained("openai/whisper-tiny").encoder
+    inputs = {"input_features": torch.randn(1, 80, 3000)}
+    export("whisper-encoder", model, inputs, ["last_hidden_state"], dynamo=False, opset_version=17)
+
+
+def wav2vec2():
+    """By tracing, for three seconds at 16 kHz."""
+    model = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    export("wav2vec2", model, {"input_values": torch.randn(1, 48000)}, ["logits"], dynamo=False, opset_version=17)
+
+
 if __name__ == "__main__":
-    exports = {function.__name__: function for function in (vit, detr, distilbert)}
+    functions = vit, detr, distilbert, dinov2_small, whisper_encoder, wav2vec2
+    exports = {function.__name__.replace("_", "-"): function for function in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(exports))
     names = parser.parse_args().names or list(exports)

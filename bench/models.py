@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import hashlib
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -237,6 +238,10 @@ MODELS: dict[str, Model] = {
 
 EXPORTED = ("vit", "detr", "distilbert")
 """These need PyTorch, so export_transformers.py makes them."""
+EXPORTED_FOR_BENCHMARK = ("dinov2-small", "whisper-encoder", "wav2vec2")
+"""And these, which no test needs."""
+GENERATED = ("unet", "espcn")
+"""These have seeded random weights, and a script in the shared folder writes them."""
 
 
 def find(name: str) -> Path | None:
@@ -248,6 +253,11 @@ def fetch(name: str) -> Path:
     """The model's file, which is downloaded if it is not on this machine."""
     if path := find(name):
         return path
+    generator = SHARED / "accelerators" / "networks.py"
+    if name in GENERATED and generator.is_file():
+        return runpy.run_path(str(generator))["write"](CACHE)[name]
+    if name in (*EXPORTED, *EXPORTED_FOR_BENCHMARK):
+        raise FetchError(f"{name}.onnx is not in {CACHE}: bench/export_transformers.py makes it")
     if name not in MODELS:
         raise FetchError(f"{name}.onnx cannot be downloaded: put it in {CACHE}")
     try:
@@ -267,9 +277,11 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
     parser.add_argument("--list", action="store_true", help="list the models and exit")
     parser.add_argument("--unexported", action="store_true", help="list what export_transformers.py has yet to make")
+    parser.add_argument("--benchmark", action="store_true", help="with --unexported: also what only run.py needs")
     args = parser.parse_args()
     if args.unexported:
-        print(*(name for name in EXPORTED if not find(name)))
+        wanted = EXPORTED + EXPORTED_FOR_BENCHMARK if args.benchmark else EXPORTED
+        print(*(name for name in wanted if not find(name)))
         return 0
     if args.list:
         for name, model in MODELS.items():

@@ -1,6 +1,6 @@
 """Measure afe beside ONNX Runtime and OpenVINO, after checking its outputs.
 
-With no arguments: the float set and the int8 set on one thread and on two, then what it takes to compile and load
+With no arguments: every set of models on one thread and on two, then what it takes to compile and load
 ResNet-18 (beside IREE, if that is installed). A ratio is the fastest rival's time over afe's, so above 1 is a win.
 """
 
@@ -23,9 +23,7 @@ from engines import RIVALS
 from models import FetchError
 from speed import WrongAnswerError, measure_call, measure_speed
 from startup import measure_startup
-from workloads import FLOAT_SET, INT8_SET, prepare
-
-SETS = {"float": FLOAT_SET, "int8": INT8_SET}
+from workloads import SETS, prepare
 
 
 def describe_machine(target: str) -> dict:
@@ -49,10 +47,14 @@ def speed_row(result: dict) -> str:
     return f"{result['model']:24}{result['threads']:7}{times}{figures}{note}"
 
 
+def set_of(model: str) -> str:
+    return next((name for name, models in SETS.items() if model in models), "other")
+
+
 def geometric_means(results: list[dict]) -> list[dict]:
     groups = defaultdict(list)
     for result in results:
-        groups["int8" if result["quantized"] else "float", result["threads"]].append(result["ratio"])
+        groups[set_of(result["model"]), result["threads"]].append(result["ratio"])
     return [
         {
             "set": kind,
@@ -79,7 +81,7 @@ def startup_rows(name: str, figures: dict) -> str:
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help="float, int8, a model's name, or an .onnx file")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"{', '.join(SETS)}, a name or an .onnx file")
     parser.add_argument("--startup", nargs="+", default=[], metavar="MODEL", help="measure compiling and loading these")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], metavar="N", help="default: 1 2")
     parser.add_argument("--rounds", type=int, default=15, help="turns for each engine (default: 15)")

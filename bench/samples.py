@@ -12,7 +12,6 @@ from photos import CALIBRATION_PHOTOS, crops
 from workloads import PIXELS
 
 TEST_PHOTOS = ("chelsea", "retina", "coins", "brick", "clock", "grass", "moon", "gravel")
-PIXELS = {**PIXELS, "vit": (127.5, 127.5), "detr": PIXELS["resnet18"]}
 EVERYDAY = """The train to the coast leaves at seven, so pack tonight. She planted tomatoes along the south wall.
 Why does bread go stale faster in the fridge? Our team lost in extra time. The bank raised its rate by half a point,
 and mortgage lenders followed within days. Take two tablets with water after meals. I can't remember my password!

@@ -24,15 +24,25 @@ FLOAT_SET = (
     "tiny-resnet8",
 )
 INT8_SET = ("resnet18-int8", "resnet50-int8", "efficientnet-lite0-int8", "mobilenetv2-qdq", "tiny-kws-qdq")
+SETS = {
+    "float": FLOAT_SET,
+    "wider": ("ppocr-rec", "dinov2-small", "espcn"),
+    "aside": ("vit", "detr", "distilbert", "whisper-encoder", "wav2vec2", "unet"),
+    "int8": INT8_SET,
+}
+"""afe is tuned on all but `aside`, which shows whether the gains carry over to other models."""
 
 # For models that leave their shapes open. Any other open dimension is 1.
 SHAPES = {
     "ppocr-det": (1, 3, 640, 640),
     "ppocr-cls": (1, 3, 48, 192),
+    "ppocr-rec": (1, 3, 48, 320),
+    "distilbert": (1, 128),
     "minilm": (1, 128),
     "minilm-dynamic-int8": (1, 128),
 }
-# The mean and deviation of the pixels, for models that are shown a photograph. The others get random numbers.
+# The mean and deviation of the pixels, for models that are shown a photograph. The others get random numbers, which
+# for a model of sound are noise.
 PIXELS = {
     "resnet18": IMAGENET,
     "resnet50": IMAGENET,
@@ -42,9 +52,15 @@ PIXELS = {
     "ppocr-cls": (127.5, 127.5),
     "tiny-resnet8": (0, 1),
     "mobilenetv2-qdq": (0, 1),
+    "ppocr-rec": (127.5, 127.5),
+    "dinov2-small": IMAGENET,
+    "vit": (127.5, 127.5),
+    "detr": IMAGENET,
+    "unet": (0, 255),
+    "espcn": (0, 255),
 }
 # A detector is shown something to detect.
-SUBJECTS = {"yunet": "astronaut", "ppocr-det": "page", "ppocr-cls": "text"}
+SUBJECTS = {"yunet": "astronaut", "ppocr-det": "page", "ppocr-cls": "text", "ppocr-rec": "text"}
 
 
 @dataclass(frozen=True)
