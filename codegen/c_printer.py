@@ -19,6 +19,7 @@ from ..dialects.graph import YieldOp
 from ..errors import ModelError
 from ..targets.cpu import InstructionSet
 from . import c_partial_vectors as partial_vectors
+from .c_packs import pack
 from .c_tables import FLUSH_DENORMALS, LESSER_SIZE, PRAGMAS
 from .c_values import CType, Values, scalar_name
 
@@ -383,6 +384,12 @@ def _(op: apu.FlushDenormalsOp, c: CPrinter) -> None:
     if c.values.isa.architecture == "x86_64":
         c.values.definitions["flush_denormals"] = FLUSH_DENORMALS
         c.line("uint32_t modes __attribute__((cleanup(set_modes), unused)) = flush_denormals();")
+
+
+@print_op.register
+def _(op: apu.PackOp, c: CPrinter) -> None:
+    vectors, wide = [c[value] for value in op.vectors], c.c_type(op.vectors[0])
+    c.define(op.result, pack(c.values, vectors, wide, c.c_type(op.result), op.interleaving is not None))
 
 
 @print_op.register

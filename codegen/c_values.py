@@ -141,6 +141,10 @@ class Values:
         """The lower or the upper half of a vector. `type` is the result's."""
         if type.width == 1:
             return f"-{vector}[{part}]" if type.dtype.kind == "b" else f"{vector}[{part}]"
+        if type.held_as.itemsize < INT32.itemsize:  # gcc would take so many lanes one by one.
+            whole, name = CType(type.dtype, 2 * type.width), self.name(type)
+            body = f"{name} r; __builtin_memcpy(&r, (char *)&a + {part * type.bytes}, sizeof r); return r;"
+            return f"{self.helper(f'half{part}_{whole.tag}', type, [whole], body)}({vector})"
         lanes = ", ".join(f"{vector}[{part * type.width + lane}]" for lane in range(type.width))
         return f"({self.name(type)}){{{lanes}}}"
 

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 from xdsl.dialects.builtin import MemRefType, VectorType
 from xdsl.ir import Dialect
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, var_operand_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, var_operand_def
 
 from ..algebra.sizes import value_at
 from ..targets.backend import Backend
-from ..targets.cpu import DOT_BYTES, DOT_PRODUCTS
+from ..targets.cpu import DOT_BYTES, DOT_PRODUCTS, LEAST_PACKED_LANES, PACKED_TYPES
 from .common.interfaces import Machine
 from .common.numbers import IntAttr, SizeAttr, WordAttr
 from .common.tensors import dtype_of, require, shape_of, size_of
@@ -124,6 +124,39 @@ class StoreNarrowedOp(ConvertingAccessOp):
 
 
 @irdl_op_definition
+class PackOp(LowOp):
+    """Clamps some vectors of i32 to a narrower type, and puts them in one vector with as many bytes as each had.
+
+    They follow one another, or with `interleaving`, which is their number, their lanes take turns.
+    What the remaining lanes hold is left open.
+
+    %p = apu.pack %a, %b, %c, %d : vector<32xui8>
+    """
+
+    name = "apu.pack"
+    vectors = var_operand_def(VectorType)
+    result = result_def(VectorType)
+    interleaving = opt_prop_def(IntAttr)
+
+    def check(self) -> None:
+        dtype, count = dtype_of(self.result), len(self.vectors)
+        require(dtype.name in PACKED_TYPES, f"it packs to {', '.join(PACKED_TYPES)}")
+        most = DOT_BYTES // dtype.itemsize
+        require(1 <= count <= most, f"it takes from 1 to {most} vectors")
+        fits = all(dtype_of(each) == np.int32 and size_of(each) * most == size_of(self.result) for each in self.vectors)
+        require(fits, "each vector must be of i32, with as many bytes as the result")
+        require(size_of(self.vectors[0]) >= LEAST_PACKED_LANES, f"each must have {LEAST_PACKED_LANES} lanes or more")
+        if self.interleaving is not None:
+            require(self.interleaving.data == count and dtype.itemsize == 1, "it interleaves all its vectors, as bytes")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        result = np.zeros(size_of(self.result), dtype_of(self.result))
+        lanes, limits = np.stack(operands, 0 if self.interleaving is None else 1).ravel(), np.iinfo(result.dtype)
+        result[: lanes.size] = lanes.clip(limits.min, limits.max)
+        return (result,)
+
+
+@irdl_op_definition
 class DotOp(LowOp):
     """Adds to each lane of `sums` the products of the bytes or words in that lane of the other two operands.
 
@@ -160,5 +193,16 @@ class DotOp(LowOp):
 
 
 Apu = Dialect(
-    "apu", [ApuStageOp, ApuKernelOp, ParallelOp, FlushDenormalsOp, LoadPackedOp, LoadWidenedOp, StoreNarrowedOp, DotOp]
+    "apu",
+    [
+        ApuStageOp,
+        ApuKernelOp,
+        ParallelOp,
+        FlushDenormalsOp,
+        LoadPackedOp,
+        LoadWidenedOp,
+        StoreNarrowedOp,
+        PackOp,
+        DotOp,
+    ],
 )

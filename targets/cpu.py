@@ -14,6 +14,10 @@ STACK_BYTES = 4096
 DOT_BYTES = 4
 """Most dot products take this many bytes of each factor into each lane: the size of the int32 sum."""
 
+PACKED_TYPES = ("uint8", "int8", "int16")
+"""The types to which a pack narrows int32."""
+LEAST_PACKED_LANES = 4
+
 
 @dataclass(frozen=True)
 class DotProduct:
@@ -82,6 +86,11 @@ class InstructionSet:
         return self.architecture in ("x86_64", "aarch64")
 
     @property
+    def has_packs(self) -> bool:
+        """Whether a few instructions clamp several vectors of int32, and narrow them into one."""
+        return self.architecture == "x86_64"
+
+    @property
     def stack_bytes(self) -> int:
         """The size of the largest box of a fused producer on the stack. Larger ones go to the scratch memory."""
         return 0 if self.is_microcontroller else STACK_BYTES
@@ -110,7 +119,8 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 _SDOT = DotProduct("sdot", "int8", "int8")
-_VNNI = DotProduct("vpdpbusd", "uint8", "int8")
+_VNNI_BYTES = DotProduct("vpdpbusd", "uint8", "int8")
+_VNNI_WORDS = DotProduct("vpdpwssd", "int16", "int16")
 # These two do not accumulate, so additions follow them. With AVX2 those find idle ports; AVX-512 has only two ports.
 _AVX2_WORDS = DotProduct("vpmaddwd", "int16", "int16", work=1.25, spare_registers=1)
 _AVX2_BYTES = DotProduct(
@@ -180,7 +190,7 @@ _WASM = InstructionSet(
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (  # best first
-        _x86("avx512-vnni", 64, 32, (*_AVX512, "avx512_vnni"), _VNNI, _AVX512_WORDS),
+        _x86("avx512-vnni", 64, 32, (*_AVX512, "avx512_vnni"), _VNNI_BYTES, _VNNI_WORDS),
         _x86("avx512", 64, 32, _AVX512, _AVX512_BYTES, _AVX512_WORDS),
         _x86("avx2", 32, 16, _AVX2, _AVX2_BYTES, _AVX2_WORDS),
         InstructionSet("neon-dot", "aarch64", 16, 32, True, ("-march=armv8.2-a+dotprod",), ("asimddp",), _SDOT),

@@ -215,3 +215,21 @@ def _add_neighbours(writer: FunctionWriter, vector: Value) -> Value:
         return Value(name, MlirType(type.dtype, len(lanes)))
 
     return writer.apply("arith.addi", every_second_lane(0), every_second_lane(1))
+
+
+def pack(writer: FunctionWriter, vectors: Sequence[Value], result: MlirType, interleaves: bool) -> Value:
+    """Vectors of i32 as one of a narrower type, to which they are clamped."""
+    wide, limits = vectors[0].type, np.iinfo(result.dtype)
+
+    def shuffle(first: Value, second: Value, lanes: list[int]) -> Value:
+        text = f"vector.shuffle {first}, {second} {lanes} : {first.type}, {second.type}"
+        return Value(writer.define(text), MlirType(wide.dtype, len(lanes)))
+
+    joined = vectors[0]
+    for vector in vectors[1:]:
+        joined = shuffle(joined, vector, list(range(joined.type.width + wide.width)))
+    places = np.arange(joined.type.width).reshape(len(vectors), -1)
+    joined = shuffle(joined, joined, np.resize(places.T if interleaves else places, result.width).tolist())
+    floored = writer.apply("arith.maxsi", joined, writer.constant(limits.min, joined.type))
+    clamped = writer.apply("arith.minsi", floored, writer.constant(limits.max, joined.type))
+    return writer.convert("arith.trunci", clamped, result)

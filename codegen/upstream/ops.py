@@ -18,7 +18,7 @@ from ...dialects.graph import YieldOp
 from ...errors import ModelError
 from ...targets.cpu import DOT_PRODUCTS
 from . import memory
-from .arithmetic import apply_function, dot_product
+from .arithmetic import apply_function, dot_product, pack
 from .writer import FunctionWriter, MemRef, MlirType, Value
 
 STATUS = MemRef("%status", (), "i32")
@@ -233,6 +233,12 @@ def _(op: loop.HalfOp, to: Translator) -> None:
         lanes = list(range(start, start + type.width))
         text = f"vector.shuffle {vector}, {vector} {lanes} : {vector.type}, {vector.type}"
     to.values[op.result] = Value(to.writer.define(text), type)
+
+
+@translate.register
+def _(op: apu.PackOp, to: Translator) -> None:
+    vectors = [to.values[value] for value in op.vectors]
+    to.values[op.result] = pack(to.writer, vectors, MlirType.of(op.result), op.interleaving is not None)
 
 
 @translate.register

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...algebra.space import SIGNED_DOT, UNSIGNED_DOT, Apply, Formula, Literal, PartialSum, Read
-from ...targets.cpu import DotProduct, InstructionSet
+from ...targets.cpu import PACKED_TYPES, DotProduct, InstructionSet
 
 MAX_SAFE_PAIR = 128
 """Two int8 weights whose sum is no larger in size cannot leave 16 bits, whichever unsigned bytes they multiply."""
@@ -43,6 +43,15 @@ def _greatest_byte(word: Formula) -> int:
             return max(np.int32(mask).tobytes())
         case _:
             return np.iinfo(np.uint8).max
+
+
+def is_packed(result: Formula, isa: InstructionSet) -> bool:
+    """Whether a formula ends by clamping int32 to a narrower type, and the processor has packs for that."""
+    match result:
+        case Apply(function="cast", arguments=(Apply(function="smaller") as clamped,)):
+            return isa.has_packs and clamped.dtype == np.int32 and result.dtype.name in PACKED_TYPES
+        case _:
+            return False
 
 
 def is_pair_safe(weights: NDArray[Any]) -> bool:

@@ -14,7 +14,7 @@ from ...algebra.streams import streams_of
 from ...algebra.winograd import MAX_PLANES
 from ...targets.cpu import Cpu, DotProduct, InstructionSet
 from .access import Extents, MemoryAccess
-from .integers import dot_product_for
+from .integers import dot_product_for, is_packed
 from .vectors import lanes_of, streamed_work, work
 
 
@@ -57,6 +57,8 @@ class Problem:
     """Instruction slots for one vector of such weights in one step, which the rows of a register tile share."""
     partial_terms: int = 0
     """The terms of the partial sum in each step, if there is one."""
+    is_packed: bool = False
+    """Whether its results are narrowed by packs."""
 
     @staticmethod
     def of(
@@ -116,6 +118,7 @@ class Problem:
             parts=tuple(parts.items()),
             panels=frozenset(panels),
             apart=apart,
+            is_packed=is_packed(space.body, cpu.isa),
         )
         if not streamed:
             return problem

@@ -17,6 +17,8 @@ UNPACKING_REGISTERS = 3
 """A mask, a broadcast factor and a product. Each vector of a blocked tile also holds its words, and their codes."""
 MAX_LANEWISE_VECTORS = 4
 MAX_LANEWISE_ROWS = 14
+MAX_PACKED = 4
+"""The most vectors that one pack interleaves, such as an image's channels."""
 MAX_SHORT_AXIS = 9
 """An axis of up to this size, such as a window's, may be written out whole."""
 
@@ -41,6 +43,8 @@ def register_tiles(problem: Problem) -> Iterator[RegisterTile]:
             yield tile
         elif problem.lanes > 1 or not parallel or lane == parallel[-1]:  # Single lanes are alike along any axis.
             yield from _lanewise(problem, lane, axes)
+    if not reduced and problem.is_packed and len(parallel) > 1 and (count := problem.size(parallel[-1])) <= MAX_PACKED:
+        yield RegisterTile(axes, parallel[-2], problem.lanes, expanded=((parallel[-1], count),))
     if not reduced and parallel and problem.size(parallel[-1]) <= MAX_SHORT_AXIS:
         yield RegisterTile(axes, lane=None, width=1, row=parallel[-1], rows=problem.size(parallel[-1]))
 

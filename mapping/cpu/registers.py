@@ -18,6 +18,8 @@ from .access import MemoryAccess
 from .problem import Problem
 
 WORDS_IN_A_DOT = 2
+INTERLEAVING_SLOTS = 2
+"""A vector's share of the shuffles and stores that follow a pack of vectors whose lanes take turns."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,9 @@ def _vector_slots(problem: Problem, tile: RegisterTile, access: MemoryAccess) ->
     """Loading or storing one vector: a single instruction, unless its lanes lie apart."""
     if tile.lane is None or (stride := access.lane_stride(tile.lane)) in (0, 1):
         return 1
+    is_packed_byte = problem.is_packed and access is problem.accesses[-1] and access.itemsize == 1
+    if is_packed_byte and [stride] == [count for _, count in tile.expanded]:
+        return INTERLEAVING_SLOTS
     costs = problem.cpu.costs
     lane_slots = costs.gathered_lane_slots if stride is None else costs.strided_lane_slots
     return min(tile.width, problem.size(tile.lane)) * lane_slots

@@ -2,7 +2,7 @@
 
 A dot product takes groups of bytes, of one signedness. Where it would saturate, or is slower than two of words,
 the operands become words. A sum within a group of channels is quickest in floats, if it is exact there. The layer
-before stores its result in the form that is wanted.
+before stores its result in the form that is wanted. Where packs saturate, they take over the clamp of a rounding.
 
     %y = graph.matmul %signed, %w      ->      %u = graph.bitcast (graph.xor %signed, -128) : tensor<...xui8>
                                                %y = graph.add (graph.matmul %u, %w), %minus_128_times_column_sums
@@ -41,6 +41,7 @@ from ...targets.cpu import DOT_BYTES, DotProduct, InstructionSet
 from ..goals import Goal
 from ..rewriting import rewrite_compiled_stages, rule
 from ..simplify.fold import simplify_arithmetic
+from .saturation import saturate
 from .value_ranges import WholeRange, before_conversion, stay_in_floats
 
 MIN_WORD_ROWS = 4
@@ -229,3 +230,5 @@ class FitIntegersPass(ModulePass):
         for_dot_products = _rules_for_dot_products(isa, Goal.named(self.optimize))
         rewrite_compiled_stages(op, *in_floats, *for_dot_products, merge_additions, simplify_arithmetic)
         rewrite_compiled_stages(op, stay_in_floats)
+        if isa.has_packs:
+            rewrite_compiled_stages(op, saturate)

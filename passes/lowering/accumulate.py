@@ -17,6 +17,7 @@ from ...dialects.common.functions import apply
 from ...dialects.common.numbers import WordAttr
 from ...dialects.common.tensors import size_of
 from ...errors import MappingError
+from ...mapping.cpu.integers import is_packed
 from ...targets.cpu import DOT_BYTES, DotProduct
 from .builder import Lanes, value_type
 from .dot import dot_instruction
@@ -56,7 +57,9 @@ class Accumulation:
         def finish_at(inner: LoopTile) -> None:
             finish(replace(inner.point(), given={total: self._total(self._load(sums, inner))}))
 
-        self.walker.walk(self.walker.parallel(depths), tile, finish_at)
+        # A pack takes several vectors, which must then be finished in one piece of straight code.
+        walk = self.walker.walk_written_out if is_packed(result, self.elements.isa) else self.walker.walk
+        walk(self.walker.parallel(depths), tile, finish_at)
 
     def _with_bias(self, result: Formula) -> tuple[Formula, Formula]:
         """The part of the result that the sums will hold, and their first value. Integers can start at their bias."""

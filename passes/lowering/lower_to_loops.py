@@ -27,6 +27,7 @@ from .builder import LoopBuilder
 from .conversions import fold_conversions
 from .kernels import KernelFunction, lower_op
 from .outline import outline_kernels, set_blocks
+from .packs import pack_stores
 
 
 def lower_function(function: FuncOp, target: Target) -> Size:
@@ -45,6 +46,8 @@ def lower_function(function: FuncOp, target: Target) -> Size:
     body.add_op(body.detach_op(end))
     if target.cpu.isa.has_converting_accesses:
         fold_conversions(function, target.cpu.isa)
+    if target.cpu.isa.has_packs:
+        pack_stores(function)
     return blocks
 
 

@@ -122,6 +122,15 @@ class Walker:
         for inner in self.iterations(depths[0], tile):
             self.walk(depths[1:], inner, body)
 
+    def walk_written_out(self, depths: Sequence[int], tile: LoopTile, body: Body) -> None:
+        """As `walk`, but `body` is called for each iteration of the innermost unrolled loop."""
+        loops = self.loops
+        last = max((depth for depth in depths if loops[depth].tag is Tag.UNROLLED), default=None)
+        if last is not None:
+            self.loops = (*loops[:last], replace(loops[last], tag=Tag.EXPANDED), *loops[last + 1 :])
+        self.walk(depths, tile, body)
+        self.loops = loops
+
     def iterations(self, depth: int, tile: LoopTile) -> Iterator[LoopTile]:
         """Write one loop, and yield with the builder inside each copy of its body.
 
