@@ -231,6 +231,8 @@ LESSER_SIZE = "static inline int64_t lesser_size(int64_t a, int64_t b) { return 
 DOT = {
     "vpdpbusd": '__asm__("vpdpbusd %2, %1, %0" : "+v"(a) : "v"(b), "v"(c)); return a;',
     "vpdpwssd": '__asm__("vpdpwssd %2, %1, %0" : "+v"(a) : "v"(b), "v"(c)); return a;',
+    "vpdpbusd_vex": '__asm__("%{{vex%}} vpdpbusd %2, %1, %0" : "+x"(a) : "x"(b), "x"(c)); return a;',
+    "vpdpwssd_vex": '__asm__("%{{vex%}} vpdpwssd %2, %1, %0" : "+x"(a) : "x"(b), "x"(c)); return a;',
     "sdot": '__asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(a) : "w"(b), "w"(c)); return a;',
     "wasm_words": "return a + __builtin_wasm_dot_s_i32x4_i16x8(({2})b, ({2})c);",
     "wasm_bytes": """a += __builtin_wasm_dot_s_i32x4_i16x8(({2})(({1})b >> 8), ({2})c >> 8);

@@ -121,6 +121,8 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _SDOT = DotProduct("sdot", "int8", "int8")
 _VNNI_BYTES = DotProduct("vpdpbusd", "uint8", "int8")
 _VNNI_WORDS = DotProduct("vpdpwssd", "int16", "int16")
+# The same two for processors without AVX-512, which know them by another encoding.
+_VEX_BYTES, _VEX_WORDS = (replace(dot, name=f"{dot.name}_vex") for dot in (_VNNI_BYTES, _VNNI_WORDS))
 # These two do not accumulate, so additions follow them. With AVX2 those find idle ports; AVX-512 has only two ports.
 _AVX2_WORDS = DotProduct("vpmaddwd", "int16", "int16", work=1.25, spare_registers=1)
 _AVX2_BYTES = DotProduct(
@@ -192,6 +194,7 @@ INSTRUCTION_SETS = {
     for isa in (  # best first
         _x86("avx512-vnni", 64, 32, (*_AVX512, "avx512_vnni"), _VNNI_BYTES, _VNNI_WORDS),
         _x86("avx512", 64, 32, _AVX512, _AVX512_BYTES, _AVX512_WORDS),
+        _x86("avx-vnni", 32, 16, (*_AVX2, "avx_vnni"), _VEX_BYTES, _VEX_WORDS),
         _x86("avx2", 32, 16, _AVX2, _AVX2_BYTES, _AVX2_WORDS),
         InstructionSet("neon-dot", "aarch64", 16, 32, True, ("-march=armv8.2-a+dotprod",), ("asimddp",), _SDOT),
         InstructionSet("neon", "aarch64", 16, 32, True, (), ()),

@@ -1,7 +1,6 @@
 """The worked examples of docs/contributing.md, carried out on a copy of the source."""
 
 import os
-import platform
 import re
 import shutil
 import subprocess
@@ -32,8 +31,6 @@ def apply_diff(text, source):
 @pytest.mark.slow
 @pytest.mark.parametrize("title", ["Add an op", "Add a pass, outside the tree", "Add an instruction set"])
 def test_the_example_works(tmp_path, title):
-    if "instruction set" in title and platform.machine() != "x86_64":
-        pytest.skip("the example is for x86")
     source = tmp_path / "afe"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "test", "docs", "bench", "build", "dist"))
     onnx.save(classifier(), tmp_path / "model.onnx")

@@ -1,5 +1,6 @@
 """Layers with extreme weights and inputs give ONNX Runtime's exact answer, on every instruction set."""
 
+import platform
 from dataclasses import replace
 
 import numpy as np
@@ -113,6 +114,28 @@ def test_the_loops_for_vnni_with_its_instruction_written_in_c(seed, monkeypatch)
     monkeypatch.setitem(INSTRUCTION_SETS, isa.name, isa)
     monkeypatch.setitem(c_tables.DOT, "vpdpbusd", VPDPBUSD_IN_C)
     check_native(seed, target_with(isa))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instructions are x86's")
+@pytest.mark.parametrize("dot", INSTRUCTION_SETS["avx-vnni"].dot_products, ids=lambda dot: dot.name)
+def test_avx_vnni_builds_and_is_exact_in_the_encoding_that_this_processor_has(dot, monkeypatch):
+    isa, generator = INSTRUCTION_SETS["avx-vnni"], np.random.default_rng(0)
+    size = 3 if dot is isa.word_dot else 1  # Winograd's planes are words.
+    feeds = {"x": extreme(generator, (1, 64, 26, 26), np.uint8)}
+    weights = extreme(generator, (32, 64, size, size), np.int8)
+    model = model_of("y = ConvInteger(x, w)", feeds, w=weights)
+    assert any(dot.name in kernel.source for kernel in compile_program(model, target_with(isa)).kernels)
+    compiled = afe.compile(model, target_with(isa), strict=True)
+    if missing_features(isa):
+        wider = INSTRUCTION_SETS["avx512-vnni"]
+        if missing_features(wider):
+            return
+        isa = replace(isa, name="avx-vnni-as-evex", flags=wider.flags, features=wider.features)
+        isa = replace(isa, byte_dot=wider.byte_dot, word_dot=wider.word_dot)
+        monkeypatch.setitem(INSTRUCTION_SETS, isa.name, isa)
+        compiled = afe.compile(model, target_with(isa), strict=True)
+    wide = np.lib.stride_tricks.sliding_window_view(feeds["x"].astype(np.int32), (size, size), (2, 3))
+    assert_close(compiled.run(feeds), [np.einsum("ncyxij,kcij->nkyx", wide, weights.astype(np.int32))])
 
 
 @pytest.mark.parametrize("seed", seeds(1, 8))
