@@ -1,7 +1,7 @@
 """The fitted constants of the CPU's cost model. A target file may change any of them, under `cpu: costs:`.
 
-The defaults were fitted to measurements on a Zen 3. They decide which loops and which algorithm a layer gets, and so
-its speed.
+The defaults were fitted to measurements on a Zen 3, and `cpu_families` has those of other processors. They decide which
+loops and which algorithm a layer gets, and so its speed.
 """
 
 from dataclasses import asdict, dataclass, fields
@@ -167,10 +167,10 @@ class CpuCosts:
             if not LEAST_COST <= value <= GREATEST_COST:
                 raise ValueError(f"{field.name} must be from {LEAST_COST:g} to {GREATEST_COST:g}, not {value}")
 
-    def changes(self) -> dict[str, float]:
-        """The figures that differ from the defaults."""
-        defaults = CpuCosts()
-        return {name: value for name, value in asdict(self).items() if value != getattr(defaults, name)}
+    def changes(self, base: "CpuCosts | None" = None) -> dict[str, float]:
+        """The figures that differ from those of `base`, or from the defaults."""
+        base = base or CpuCosts()
+        return {name: value for name, value in asdict(self).items() if value != getattr(base, name)}
 
     def slots(self, function: str) -> float:
         """The cost of an elementwise function of a vector."""

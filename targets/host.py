@@ -1,6 +1,7 @@
 """What this machine's processor can do. Standard library only: the package loader imports it."""
 
 import ctypes
+import os
 import platform
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from .cpu import INSTRUCTION_SETS, Cpu, InstructionSet
+from .cpu_families import FAMILIES, family_of
 
 DEFAULT_L1_BYTES = 32 * 1024
 DEFAULT_L2_BYTES = 512 * 1024
@@ -33,10 +35,20 @@ _WINDOWS_FEATURES = {
 
 @cache
 def host_cpu() -> Cpu:
-    """The best instruction set that this machine runs, and the data caches of its first core."""
+    """The best instruction set that this machine runs, the data caches of its first core, and its family's costs."""
     isa = next(isa for isa in INSTRUCTION_SETS.values() if not missing_features(isa))
     caches = _macos_caches() if sys.platform == "darwin" else linux_caches(Path("/sys/devices/system/cpu/cpu0/cache"))
-    return Cpu(isa, caches.get(1) or DEFAULT_L1_BYTES, caches.get(2) or DEFAULT_L2_BYTES)
+    costs = FAMILIES[host_family()].costs
+    return Cpu(isa, caches.get(1) or DEFAULT_L1_BYTES, caches.get(2) or DEFAULT_L2_BYTES, costs)
+
+
+def host_family() -> str:
+    """The family whose costs suit this processor. Nothing is timed, so the answer never changes."""
+    return family_of(_vendor(), _features())
+
+
+def processor_name() -> str:
+    return _cpuinfo_field(_cpuinfo(), "model name") or platform.processor() or platform.machine()
 
 
 def missing_features(isa: InstructionSet) -> list[str]:
@@ -49,11 +61,16 @@ def missing_features(isa: InstructionSet) -> list[str]:
 
 def linux_features(cpuinfo: str) -> frozenset[str]:
     """The first core's features, from the text of /proc/cpuinfo: x86 says "flags" and Arm "Features"."""
+    return frozenset(_cpuinfo_field(cpuinfo, "flags", "Features").split())
+
+
+def _cpuinfo_field(cpuinfo: str, *keys: str) -> str:
+    """The value on the first line that has one of these keys."""
     for line in cpuinfo.splitlines():
         key, _, value = line.partition(":")
-        if key.strip() in ("flags", "Features"):
-            return frozenset(value.split())
-    return frozenset()
+        if key.strip() in keys:
+            return value.strip()
+    return ""
 
 
 def linux_caches(folder: Path) -> dict[int, int]:
@@ -74,7 +91,21 @@ def _features() -> frozenset[str]:
     if sys.platform == "win32":
         is_present = ctypes.windll.kernel32.IsProcessorFeaturePresent
         return frozenset(name for number, names in _WINDOWS_FEATURES.items() if is_present(number) for name in names)
-    return linux_features(_read(Path("/proc/cpuinfo")))
+    return linux_features(_cpuinfo())
+
+
+def _vendor() -> str:
+    """What an x86 processor calls its maker."""
+    if sys.platform == "darwin":
+        return "GenuineIntel" if platform.machine() == "x86_64" else ""
+    if sys.platform == "win32":
+        return os.environ.get("PROCESSOR_IDENTIFIER", "").rpartition(", ")[2]
+    return _cpuinfo_field(_cpuinfo(), "vendor_id")
+
+
+@cache
+def _cpuinfo() -> str:
+    return _read(Path("/proc/cpuinfo"))
 
 
 def _macos_caches() -> dict[int, int]:

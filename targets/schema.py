@@ -10,6 +10,7 @@ from .accelerator import Accelerator
 from .accelerator_schema import ArraySection, MemorySection, VectorUnitSection, build_accelerator
 from .cpu import INSTRUCTION_SETS
 from .cpu_costs_schema import CpuCostsSection
+from .cpu_families import FAMILIES
 from .document import Document
 from .old_zigzag import OldArraySection, OldMemorySection, is_old_zigzag_file
 from .rules_schema import BackendsSection
@@ -29,8 +30,10 @@ class CpuSection(Section):
     """The first-level data cache of one core."""
     l2_bytes: Count | None = None
     """The second-level cache of one core."""
+    family: str | None = Field(default=None, json_schema_extra={"enum": [*FAMILIES, None]})
+    """Whose constants the cost model takes. By default this machine's family for `host`, and otherwise zen3."""
     costs: CpuCostsSection = CpuCostsSection()  # pyright: ignore[reportInvalidTypeForm]
-    """The constants of the cost model that differ from the defaults."""
+    """The constants of the cost model that differ from the family's."""
 
 
 class _CommonKeys(Section):
@@ -88,6 +91,8 @@ def check_target_file(document: Document) -> TargetFile | OldTargetFile:
     names = ["host", *INSTRUCTION_SETS]
     if file.cpu.isa not in names:
         raise document.error(["cpu", "isa"], f"expected one of {', '.join(names)}, not {file.cpu.isa!r}")
+    if file.cpu.family is not None and file.cpu.family not in FAMILIES:
+        raise document.error(["cpu", "family"], f"expected one of {', '.join(FAMILIES)}, not {file.cpu.family!r}")
     return file
 
 

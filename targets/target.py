@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from ..errors import TargetError
 from .accelerator import Accelerator
 from .cpu import INSTRUCTION_SETS, Cpu
 from .cpu_costs import CpuCosts
+from .cpu_families import FAMILIES
 from .host import DEFAULT_L1_BYTES, DEFAULT_L2_BYTES, host_cpu
 from .rules import Rules
 
@@ -104,7 +105,7 @@ def target_of(document: "Document") -> Target:
     from .schema import accelerator_of, check_target_file
 
     file = check_target_file(document)
-    cpu = _cpu(**file.cpu.model_dump())
+    cpu = _cpu(**file.cpu.model_dump(exclude_unset=True))
     accelerator = accelerator_of(file, document)
     rules = build_rules(file.backends, document)
     if accelerator and accelerator.vector_unit:
@@ -113,8 +114,13 @@ def target_of(document: "Document") -> Target:
 
 
 def _cpu(
-    isa: str, l1_bytes: int | None = None, l2_bytes: int | None = None, costs: dict[str, Any] | None = None
+    isa: str = "host",
+    l1_bytes: int | None = None,
+    l2_bytes: int | None = None,
+    family: str | None = None,
+    costs: dict[str, Any] | None = None,
 ) -> Cpu:
     """The processor that a file's `cpu` section describes, with defaults for what that leaves out."""
     base = host_cpu() if isa == "host" else Cpu(INSTRUCTION_SETS[isa], DEFAULT_L1_BYTES, DEFAULT_L2_BYTES)
-    return Cpu(base.isa, l1_bytes or base.l1_bytes, l2_bytes or base.l2_bytes, CpuCosts(**(costs or {})))
+    fitted = FAMILIES[family].costs if family else base.costs
+    return Cpu(base.isa, l1_bytes or base.l1_bytes, l2_bytes or base.l2_bytes, replace(fitted, **(costs or {})))

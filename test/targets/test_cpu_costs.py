@@ -1,13 +1,15 @@
 """A target's processor as data: its costs, and its instructions."""
 
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
 from afe.errors import TargetError
 from afe.targets.cpu import DOT_PRODUCTS
 from afe.targets.cpu_costs import CpuCosts
+from afe.targets.cpu_families import FAMILIES, family_of
+from afe.targets.host import host_family
 from afe.targets.target import Target, load_target
 from support import ROOT
 
@@ -53,6 +55,35 @@ def test_damaged_costs_in_stored_text_are_refused(load, damage):
     text = load("{l1_ways: 4}").to_text().replace('"l1_ways":4', damage)
     with pytest.raises(TargetError, match="the stored target is damaged"):
         Target.from_text(text)
+
+
+def test_a_file_changes_the_costs_of_its_family(tmp_path):
+    (path := tmp_path / "t.yaml").write_text("name: t\ncpu: {isa: avx512, family: icelake, costs: {ports: 1}}\n")
+    assert load_target(path).cpu.costs == replace(FAMILIES["icelake"].costs, ports=1)
+    path.write_text("name: t\ncpu: {isa: avx512}\n")
+    assert load_target(path).cpu.costs == CpuCosts()
+    path.write_text("name: t\ncpu: {family: zen3}\n")
+    assert load_target(path).cpu.costs == CpuCosts()
+    path.write_text("name: t\ncpu: {family: zen}\n")
+    with pytest.raises(TargetError, match=r"t.yaml:2: cpu.family: expected one of zen3, icelake, not 'zen'"):
+        load_target(path)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "features", "family"),
+    [
+        ("GenuineIntel", "avx2 avx512f", "icelake"),
+        ("GenuineIntel", "avx2", "zen3"),
+        ("AuthenticAMD", "avx2 avx512f", "zen3"),
+        ("", "asimd", "zen3"),
+    ],
+)
+def test_a_processor_has_the_family_of_its_maker_and_features(vendor, features, family):
+    assert family_of(vendor, features.split()) == family
+
+
+def test_the_host_has_its_familys_costs():
+    assert load_target("host").cpu.costs == FAMILIES[host_family()].costs
 
 
 def test_every_cost_is_read():

@@ -1,9 +1,10 @@
-"""List the bundled targets, or check and describe some."""
+"""List the bundled targets, check and describe some, or measure this machine."""
 
 from __future__ import annotations
 
 import argparse
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..columns import columns
@@ -12,6 +13,7 @@ from ..options import add_json_option
 
 if TYPE_CHECKING:
     from ...targets.accelerator import Accelerator
+    from ...targets.cpu_costs import CpuCosts
     from ...targets.target import Target
 
 
@@ -20,6 +22,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group().add_argument
     choice("--schema", action="store_true", help="print the JSON schema of target files")
     choice("--source", metavar="NAME", help="print a bundled target's file, to start your own from")
+    choice(
+        "--measure",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="fit the processor's costs to this machine, and write a target file (default: print it)",
+    )
     add_json_option(parser)
 
 
@@ -27,6 +36,11 @@ def run(args: argparse.Namespace) -> None:
     from ...errors import TargetError
     from ...targets.target import BUNDLED, SCHEMA, bundled_targets, load_target
 
+    if args.measure is not None:
+        if args.targets:
+            raise TargetError(f"--measure measures this machine, and takes no target; leave out {args.targets[0]}")
+        _measure(args.measure, args.json)
+        return
     if args.source and args.source not in bundled_targets():
         raise TargetError(f"no bundled target is named {args.source}; there are {', '.join(bundled_targets())}")
     if args.schema or args.source:
@@ -41,6 +55,25 @@ def run(args: argparse.Namespace) -> None:
     else:
         rows = [[target.name, target.cpu.isa.name, _array(target), target.description] for target in targets]
         print(columns([["target", "instruction set", "accelerator", ""], *rows]))
+
+
+def _measure(destination: str, as_json: bool) -> None:
+    import yaml
+
+    from ...api.measuring.fit import measured_target
+    from ...runtime.folders import replacing_file
+
+    def text() -> str:
+        target = measured_target()
+        return json.dumps(target, indent=2) + "\n" if as_json else yaml.safe_dump(target, sort_keys=False, width=120)
+
+    if destination == "-":
+        print(text(), end="")
+        return
+    with replacing_file(Path(destination)) as file:  # A place that cannot be written is refused before the wait.
+        file.write(text().encode())
+    if not as_json:
+        print(printable(f"wrote {destination}; compile with --target {destination}"))
 
 
 def _array(target: Target) -> str:
@@ -75,12 +108,23 @@ def _timing(accelerator: Accelerator) -> list[str]:
     return list(map(printable, lines))
 
 
+def _costs(costs: CpuCosts) -> str:
+    """The family whose constants are nearest, and those that differ from them."""
+    from ...targets.cpu_families import FAMILIES
+
+    changes = {name: costs.changes(family.costs) for name, family in FAMILIES.items()}
+    nearest = min(changes, key=lambda name: len(changes[name]))
+    figures = ", ".join(f"{key} {value:g}" for key, value in changes[nearest].items())
+    return f"those of {nearest}, but for {figures}" if figures else f"those of {nearest}"
+
+
 def _details(target: Target) -> str:
     """A target's processor, array and memories."""
     cpu = target.cpu
     lines = [
         printable(f"{target.name}: {target.description}" if target.description else target.name),
         f"processor: {cpu.isa.name}, with {cpu.l1_bytes:,} bytes of L1 and {cpu.l2_bytes:,} of L2",
+        f"costs: {_costs(cpu.costs)}",
         f"accelerator: {_array(target)}",
     ]
     if target.accelerator:
