@@ -17,11 +17,25 @@ class Family:
     costs: CpuCosts
 
 
+_ICE_LAKE = CpuCosts(
+    div_slots=19,
+    l1_bytes_per_cycle=39,
+    l2_bytes_per_cycle=11,
+    memory_bytes_per_cycle=4.2,
+    l3_size=12,
+    resident_cycles_per_byte=0.051,
+    l3_cycles_per_byte=0.19,
+    memory_cycles_per_byte=0.59,
+    product_l1_bytes_per_cycle=31,
+    memory_exposed_share=1,
+    overlap_exposed_share=0.21,
+)
+"""From `afe targets --measure` on a Xeon of that generation. It stands for all of Intel's processors with AVX-512."""
+
 DEFAULT_FAMILY = "zen3"
 FAMILIES = {
     "zen3": Family("AuthenticAMD", ("avx2",), CpuCosts()),
-    # Fitted by `afe targets --measure` on a Xeon of that generation. It stands for all of Intel's with AVX-512.
-    "icelake": Family("GenuineIntel", ("avx512f",), CpuCosts()),
+    "icelake": Family("GenuineIntel", ("avx512f",), _ICE_LAKE),
 }
 
 
