@@ -5,7 +5,7 @@ from math import prod
 
 from ...algebra.index import Index, ravel
 from ...algebra.regions import Span, ranging
-from ...algebra.rounding import ceil_div
+from ...algebra.rounding import ceil_div, previous_power_of_two
 from ...algebra.schedule import Tag
 from ...algebra.space import PartialSum, Read, Reduce, reads
 from ...algebra.streams import streams_of
@@ -29,10 +29,9 @@ def prefetch_weights(reduction: Reduce, walker: Walker, elements: Elements, tile
         return
     inner = {node.variable: Span(Index(), node.size) for node in reduction.walk() if isinstance(node, PartialSum)}
     ahead, spans = walker.loops[depth], tile.trips[depth].spans | inner
-    following = {ahead.name: Span(spans[ahead.name].start + ahead.tile, spans[ahead.name].extent)}
     streamed = [read for read in operands if streams_of(elements.sources[read.operand].layout)]
     if not streamed:
-        _ask_for_share(elements, operands[-1], spans, following, tile.trips[depth + 1 :])
+        _ask_for_next_stretch(elements, operands[-1], spans, tile.trips[depth + 1 :])
         return
     is_innermost = depth == len(tile.trips) - 1 and walker.is_reduced(depth)
     for vector in _vectors(walker, spans):
@@ -67,6 +66,26 @@ def _ask_ahead(elements: Elements, streamed: Sequence[Read], spans: dict[str, Sp
     steps = ceil_div(STREAM_LEAD_BYTES, max(length * read.dtype.itemsize for read, (_, length) in stretches.items()))
     for read, (first, length) in stretches.items():
         _ask(elements, read, first + steps * length, length)
+
+
+def _ask_for_next_stretch(elements: Elements, read: Read, spans: dict[str, Span], trips: Sequence[Trip]) -> None:
+    """Ask for a part of the stretch after the one that the spans read. The `trips` share that out.
+
+    Weights lie in the order in which they are read, from one kernel to the next too. The stretch is fetched as several
+    streams that take turns, since memory delivers more from distant places than from one.
+    """
+    first, length = _stretch(elements.offset_of(read), spans)
+    numbers, counts = _prefetching_trips(trips)
+    line = CACHE_LINE // read.dtype.itemsize
+    lines_a_trip = min(ceil_div(length, prod(counts) * line), MAX_PREFETCHES)
+    trips_a_round = min(previous_power_of_two(MAX_PREFETCHES // lines_a_trip), prod(counts))
+    stream_length = ceil_div(length, lines_a_trip * trips_a_round)
+    step = min(ceil_div(stream_length, prod(counts) // trips_a_round), line)
+
+    trip = ravel(numbers, counts)
+    start = first + length + trip % trips_a_round * (lines_a_trip * stream_length) + trip // trips_a_round * step
+    for stream in range(lines_a_trip):
+        _ask(elements, read, start + stream * stream_length, 1)
 
 
 def _ask_for_share(

@@ -15,7 +15,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from ...algebra.index import Index
 from ...algebra.layout import Layout
-from ...algebra.regions import tiles_of
+from ...algebra.regions import Span, tiles_of
 from ...algebra.rounding import ceil_div, next_power_of_two, round_up
 from ...algebra.schedule import Mapping, Tag
 from ...algebra.space import Space, reads
@@ -48,20 +48,26 @@ class _Packing:
     def layout(self, names: list[str | None], shape: tuple[int, ...], itemsize: int) -> Layout:
         """Parallel axes, then reduced ones, then a panel's lanes, then the bytes of a dot product.
 
+        A fused producer's slices come before all those, so that the weights are read from first to last.
         `names` has the dimension that indexes each axis of the weights.
         """
         inner: list[tuple[int, int]] = []
+        slices: dict[int, int] = {}
         if (lane := self._dimension(Tag.VECTOR, names)) is not None and lane not in self.space.reduced:
             axis = names.index(lane)
-            inner.append((axis, self._panel(lane, shape[axis])))
+            panel = self._panel(lane, shape[axis])
+            inner.append((axis, panel))
+            is_batched = any(size > 1 and name in self.space.parallel for name, size in zip(names[:axis], shape[:axis], strict=True))
+            if is_batched and (count := self._slices(lane, shape[axis], panel)) > 1:
+                slices[axis] = count
         if (step := self._dimension(Tag.DOT, names)) is not None:
             axis = names.index(step)
             inner.append((axis, self.group_bytes // itemsize))
 
         panels = dict(inner)
-        outer: list[tuple[int, int]] = []
+        outer = list(slices.items())
         for axis in sorted(range(len(shape)), key=lambda axis: names[axis] in self.space.reduced):
-            count = ceil_div(shape[axis], panels.get(axis, 1))
+            count = ceil_div(shape[axis], panels.get(axis, 1) * slices.get(axis, 1))
             if count > 1 or axis not in panels:
                 outer.append((axis, count))
         layout = Layout.blocked(len(shape), [*outer, *inner])
@@ -78,14 +84,21 @@ class _Packing:
         loops = zip(self.mapping.loops, self.mapping.spans(self.space.sizes), strict=True)
         panel = max(span for loop, span in loops if loop.axis[-1] == lane and loop.tag in (Tag.UNROLLED, Tag.VECTOR))
         width = min(self.lanes, next_power_of_two(panel))
-        if panel < size and any(start % panel != Index() for start in self._box_starts(lane)):
+        if panel < size and any(box.start % panel != Index() for box in self._boxes(lane)):
             return round_up(size + width - 1, width)  # One panel, in which a vector may start anywhere.
         if panel >= size:
             return round_up(panel, width)  # A dot product reads whole vectors, and others are quicker when aligned.
         return panel
 
-    def _box_starts(self, dimension: str) -> Iterator[Index]:
-        """Where the parts of a fused producer begin along a dimension."""
+    def _slices(self, lane: str, size: int, panel: int) -> int:
+        """Into how many equal slices of whole panels a fused producer is cut along its lanes."""
+        boxes = list(self._boxes(lane))
+        width = max((box.extent for box in boxes), default=size)
+        are_aligned = all(box.start % width == Index() for box in boxes)
+        return size // width if are_aligned and size % width == 0 and width % panel == 0 else 1
+
+    def _boxes(self, dimension: str) -> Iterator[Span]:
+        """The parts of a fused producer along a dimension."""
         reader = self.kernel.parent_op()
         if not isinstance(reader, KernelOp) or reader.mapping is None:
             return
@@ -94,7 +107,7 @@ class _Packing:
         axis = list(self.space.parallel).index(dimension)
         boxes = reader.box_finder()
         for tile in tiles_of(loops[:depth], reader.dimensions):
-            yield boxes(tile)[self.kernel.result][axis].start
+            yield boxes(tile)[self.kernel.result][axis]
 
 
 def _pack(kernel: KernelOp, mapping: Mapping, isa: InstructionSet) -> None:
