@@ -17,7 +17,7 @@ from .layout import Layout
 from .rounding import ceil_div
 
 _DIGITS = 3
-"""The digits of the dealt axis: the round, the stream and the lane. No other layout has as many."""
+"""The digits of the dealt axis: the round, the stream and the lane."""
 _MOST_PADDING = 1 / 32
 
 
@@ -37,4 +37,9 @@ def streamed_layout(shape: Sequence[int], axis: int, lanes: int, most_streams: i
 
 def streams_of(layout: Layout) -> int:
     """The number of streams in a layout, or 0 if it is of another kind."""
-    return next((digits[1][0] for digits in layout.axes if len(digits) == _DIGITS), 0)
+    for digits in layout.axes:
+        if len(digits) == _DIGITS:
+            (_, round_stride), (streams, stream_stride), _ = digits
+            if stream_stride >= round_stride:  # In other layouts, an earlier digit has the greater stride.
+                return streams
+    return 0
