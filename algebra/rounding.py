@@ -13,8 +13,3 @@ def round_up(size: int, multiple: int) -> int:
 def next_power_of_two(size: int) -> int:
     """The least power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()
-
-
-def previous_power_of_two(number: int) -> int:
-    """The greatest power of two that is at most a positive number."""
-    return 1 << (number.bit_length() - 1)

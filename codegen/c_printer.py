@@ -326,7 +326,23 @@ def _(op: loop.LiteralOp, c: CPrinter) -> None:
 def _(op: loop.ApplyOp, c: CPrinter) -> None:
     inputs, result = op.inputs, op.result
     arguments, types = [c[value] for value in inputs], [c.c_type(value) for value in inputs]
-    c.reuse(result, c.values.apply(op.function.data, arguments, types, c.c_type(result)))
+    if op.function.data == "fma" and _updates_sum(op) and not _has_own_broadcast(op):
+        c.reuse(result, c.values.accumulate(arguments, c.c_type(result)))
+    else:
+        c.reuse(result, c.values.apply(op.function.data, arguments, types, c.c_type(result)))
+
+
+def _updates_sum(op: loop.ApplyOp) -> bool:
+    """Whether an op's last operand comes from a buffer, and its result goes back there."""
+    load, store = op.inputs[-1].owner, op.result.get_user_of_unique_use()
+    return isinstance(load, loop.LoadOp) and isinstance(store, loop.StoreOp) and load.operands[0] is store.operands[0]
+
+
+def _has_own_broadcast(op: loop.ApplyOp) -> bool:
+    """Whether an op takes a number that is loaded anew in each trip of its loop, and so can be a memory operand."""
+    counters = op.parent.args if op.parent is not None else ()
+    sources = [value.owner.scalar.owner for value in op.inputs if isinstance(value.owner, loop.SplatOp)]
+    return any(value in counters for load in sources if isinstance(load, loop.LoadOp) for value in load.operands)
 
 
 @print_op.register

@@ -137,6 +137,16 @@ _GCC_FMA = """
 """
 
 
+def accumulation(isa: InstructionSet, dtype: DType) -> str | None:
+    """Statements that return c + a * b, for a register tile, if its plain multiply-add would not do.
+
+    Left to order these and to pick their forms, gcc moves sums between registers, spills some, and repeats loads.
+    """
+    if isa.architecture != "x86_64" or dtype.name != "float32":
+        return None
+    return '__asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c;'
+
+
 def _x86_integer(function: str, dtype: DType) -> str | None:
     size = {1: "b", 2: "w", 4: "d"}.get(dtype.itemsize)
     if function in _X86_EXTREMES and size is not None:

@@ -166,6 +166,13 @@ class Values:
             self.helper(name, result, types, self._body(function, types, result))
         return f"{name}({', '.join(arguments)})"
 
+    def accumulate(self, arguments: Sequence[str], type: CType) -> str:
+        """A multiply-add whose factors are in registers, and whose sum is to stay in its own."""
+        body = tables.accumulation(self.isa, type.dtype) if self.is_register(type) else None
+        if body is None:
+            return self.apply("fma", arguments, [type] * len(arguments), type)
+        return f"{self.helper(f'accumulate_{type.tag}', type, [type] * len(arguments), body)}({', '.join(arguments)})"
+
     def _body(self, function: str, types: Sequence[CType], result: CType) -> str:
         """A helper's statements: an instruction if there is one, else a blend, else a loop over the lanes."""
         type, name = types[-1], self.name(result)

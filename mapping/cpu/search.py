@@ -105,7 +105,8 @@ def _streamed_axes(problem: Problem, tile: RegisterTile) -> list[Axis]:
     """The axes whose loops keep the result's order. Another order only pays for a reused or transposed operand."""
     parallel = [axis for axis in tile.axes if not problem.is_reduced(axis)]
     if problem.reduced:
-        return parallel if tile.slides else [axis for axis in parallel if axis != tile.lane]
+        free = tile.row if tile.slides else tile.lane  # A window reuses its inputs along the other axes too.
+        return [axis for axis in parallel if axis != free]
     if parallel and any(access.lane_stride(parallel[-1]) not in (0, 1) for access in problem.accesses):
         return []
     return parallel

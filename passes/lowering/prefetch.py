@@ -5,7 +5,7 @@ from math import prod
 
 from ...algebra.index import Index, ravel
 from ...algebra.regions import Span, ranging
-from ...algebra.rounding import ceil_div, previous_power_of_two
+from ...algebra.rounding import ceil_div
 from ...algebra.schedule import Tag
 from ...algebra.space import PartialSum, Read, Reduce, reads
 from ...algebra.streams import streams_of
@@ -71,20 +71,16 @@ def _ask_ahead(elements: Elements, streamed: Sequence[Read], spans: dict[str, Sp
 def _ask_for_next_stretch(elements: Elements, read: Read, spans: dict[str, Span], trips: Sequence[Trip]) -> None:
     """Ask for a part of the stretch after the one that the spans read. The `trips` share that out.
 
-    Weights lie in the order in which they are read, from one kernel to the next too. The stretch is fetched as several
-    streams that take turns, since memory delivers more from distant places than from one.
+    Weights lie in the order in which they are read, from one kernel to the next too. If a trip needs several lines, it
+    takes each from another part of the stretch, since memory delivers more from distant places than from one.
     """
     first, length = _stretch(elements.offset_of(read), spans)
     numbers, counts = _prefetching_trips(trips)
     line = CACHE_LINE // read.dtype.itemsize
-    lines_a_trip = min(ceil_div(length, prod(counts) * line), MAX_PREFETCHES)
-    trips_a_round = min(previous_power_of_two(MAX_PREFETCHES // lines_a_trip), prod(counts))
-    stream_length = ceil_div(length, lines_a_trip * trips_a_round)
-    step = min(ceil_div(stream_length, prod(counts) // trips_a_round), line)
-
-    trip = ravel(numbers, counts)
-    start = first + length + trip % trips_a_round * (lines_a_trip * stream_length) + trip // trips_a_round * step
-    for stream in range(lines_a_trip):
+    streams = min(ceil_div(length, prod(counts) * line), MAX_PREFETCHES)
+    stream_length = ceil_div(length, streams)
+    start = first + length + ravel(numbers, counts) * min(ceil_div(stream_length, prod(counts)), line)
+    for stream in range(streams):
         _ask(elements, read, start + stream * stream_length, 1)
 
 
