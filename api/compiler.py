@@ -158,8 +158,9 @@ class Compilation:
         self._placement = Placement(options.get("require"), options.get("place"))
         options |= {"batch_size": batch_size, "mean": self.int8.mean, "std": self.int8.std, "bgr": self.int8.bgr}
         self.passes = configured((*SIMPLIFY, *QUANTIZE, *LOWER), options)
+        self._limits_memory = options.get("max_memory") is not None
         # A hook, or an explanation of the memory's peak, needs every kernel's loops in the module.
-        self._needs_whole_module = after is not None or options.get("max_memory") is not None
+        self._needs_whole_module = after is not None or self._limits_memory
         if progress is not None:
             progress("import")
         with _collector_paused():
@@ -226,7 +227,7 @@ class Compilation:
     def _run(self, passes: Sequence[ModulePass]) -> None:
         for step in passes:
             if self.tune and isinstance(step, MapLoopsPass):
-                tune_mappings(self.module, build_for_host)
+                tune_mappings(self.module, build_for_host, keeps_tiles=self._limits_memory)
             run_passes(self.module, [step], self.progress, self.after)
 
 

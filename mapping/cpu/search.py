@@ -6,7 +6,7 @@ from itertools import chain, groupby
 from math import prod
 
 from ...algebra.rounding import ceil_div
-from ...algebra.schedule import Axis
+from ...algebra.schedule import Axis, Mapping
 from ..factors import limit_factors, orderings, prime_factors
 from .estimate import Candidate, Estimator, Order
 from .problem import Problem
@@ -19,6 +19,8 @@ LARGEST_PRIME = 13
 """A trip count with a larger prime factor is rounded up, so that it can be tiled."""
 TILE_SLACK = 1.04
 """Register tiles whose own cycles are within this factor of the best are searched."""
+RIVAL_SLACK = 1.1
+"""The same for mappings that are to be timed."""
 CLEAR_GAIN = 0.997
 """An estimate must be under this share of another to count as better."""
 
@@ -31,6 +33,14 @@ def best_mapping(problem: Problem, is_threaded: bool = True) -> Candidate:
         if candidate.cycles < best.cycles * CLEAR_GAIN:
             best = candidate
     return best
+
+
+@lru_cache(maxsize=64)
+def runners_up(problem: Problem, is_threaded: bool = True, slack: float = RIVAL_SLACK) -> tuple[Mapping, ...]:
+    """The mappings other than the best, by their estimates."""
+    best = best_mapping(problem, is_threaded).mapping
+    ranked = sorted(candidates(problem, is_threaded, slack), key=lambda candidate: candidate.cycles)
+    return tuple(mapping for mapping in dict.fromkeys(each.mapping for each in ranked) if mapping != best)
 
 
 def candidates(problem: Problem, is_threaded: bool = True, slack: float = TILE_SLACK) -> Iterator[Candidate]:

@@ -26,10 +26,11 @@ from ...dialects.common.numbers import IntsAttr
 from ...dialects.common.tensors import is_open, sizes_of
 from ...dialects.graph import ConstantOp
 from ...dialects.kernel import KernelOp
+from ...mapping.cpu.access import Extents
 from ...mapping.cpu.fusion import FusedTiling, Part, best_tiling, tiling_with
 from ...mapping.cpu.open_sizes import best_open_tiling, for_all_sizes, within
 from ...mapping.cpu.problem import Problem
-from ...mapping.cpu.search import best_mapping, candidates
+from ...mapping.cpu.search import best_mapping, candidates, runners_up
 from ...targets.cpu import Cpu
 from .clusters import TILE
 from .traversal import compiled_stages, kernels_in
@@ -79,7 +80,7 @@ def _tiling(kernel: KernelOp, root: Part, producers: Sequence[Part], cpu: Cpu) -
     return best_tiling(root, producers, cpu)
 
 
-def _map_tiled(kernel: KernelOp, cpu: Cpu) -> Mapping:
+def _map_tiled(kernel: KernelOp, cpu: Cpu, ranks: dict[KernelOp, int]) -> Mapping:
     """Map a kernel and its producers. Threads share out tiles, and each computes its part of every producer."""
     space, spaces = kernel.space(), {producer: producer.space() for producer in kernel.producers}
     root = Part(at_typical_size(space), None, cpu)
@@ -90,13 +91,13 @@ def _map_tiled(kernel: KernelOp, cpu: Cpu) -> Mapping:
         if producer.mapping is None:
             extents = [span.extent for span in tiling.boxes[producer.result]]
             problem = _problem(producer, part.space, cpu, extents, boxes)
-            mapping = _covering(best_mapping(problem, is_threaded=False).mapping, spaces[producer])
+            mapping = _covering(_map_inside((), problem, ranks.get(producer, 0)), spaces[producer])
             producer.mapping = MappingAttr(_widened(mapping, spaces[producer], problem, is_threaded=False))
 
     tile, usual = tiling.tile, within(tiling.tile, root)
     problem = _problem(kernel, root.space, cpu, list((root.space.parallel | usual).values()), boxes)
     problem = replace(problem, apart=problem.apart | (tile.keys() - usual.keys()))
-    inner = _widened(_map_inside(tile, problem), space, problem, is_threaded=False)
+    inner = _widened(_map_inside(tile, problem, ranks.get(kernel, 0)), space, problem, is_threaded=False)
     outer: list[Loop] = []
     for name, extent in tile.items():
         axis = next((loop.axis for loop in inner.loops if loop.axis[0] == name), (name,))
@@ -106,17 +107,41 @@ def _map_tiled(kernel: KernelOp, cpu: Cpu) -> Mapping:
     return Mapping((*outer, *inner.loops))
 
 
+def fused_mappings(
+    kernel: KernelOp, cpu: Cpu, tile: Extents | None = None, ranks: dict[KernelOp, int] | None = None
+) -> tuple[Mapping, ...]:
+    """The mappings that a kernel's producers and then the kernel itself would get. They are not changed.
+
+    `tile` takes the place of the quickest tiles. A kernel in `ranks` gets the mapping so many places behind its best.
+    """
+    producers, attributes = kernel.producers, dict(kernel.attributes)
+    given = [producer.mapping for producer in producers]
+    if tile is not None:
+        kernel.attributes[TILE] = IntsAttr.of(tile.get(name, 0) for name in kernel.dimensions)
+    own = _map_tiled(kernel, cpu, ranks or {})
+    mappings = [producer.mapping.data for producer in producers if producer.mapping is not None]
+    kernel.attributes = attributes
+    for producer, mapping in zip(producers, given, strict=True):
+        producer.mapping = mapping
+    return (*mappings, own)
+
+
 def _widened(mapping: Mapping, space: Space, problem: Problem, is_threaded: bool) -> Mapping:
     """A mapping of the typical `problem`, as one of the open space."""
     return for_all_sizes(mapping, space, problem.sizes, problem.lanes, is_threaded)
 
 
-def _map_inside(tile: Collection[str], problem: Problem) -> Mapping:
-    """The best mapping of one tile. A dimension that is cut into tiles can be collapsed only with later, whole ones."""
+def _map_inside(tile: Collection[str], problem: Problem, rank: int) -> Mapping:
+    """The mapping of one tile that so many others are estimated to beat; the best, if there are no more.
+
+    A dimension that is cut into tiles can be collapsed only with later, whole ones.
+    """
 
     def fits(mapping: Mapping) -> bool:
         return not any(name in tile for loop in mapping.loops for name in loop.axis[1:])
 
+    if rank > 0 and len(rivals := list(filter(fits, runners_up(problem, is_threaded=False)))) >= rank:
+        return rivals[rank - 1]
     best = best_mapping(problem, is_threaded=False)
     if not fits(best.mapping):
         every = candidates(problem, is_threaded=False, slack=inf)
@@ -137,7 +162,7 @@ def map_kernel(kernel: KernelOp, cpu: Cpu) -> None:
     if kernel.mapping is not None:
         return
     if kernel.producers:
-        kernel.mapping = MappingAttr(_map_tiled(kernel, cpu))
+        kernel.mapping = MappingAttr(_map_tiled(kernel, cpu, {}))
     else:
         is_outermost = not isinstance(kernel.parent_op(), KernelOp)
         space = kernel.space()
