@@ -9,7 +9,7 @@ INSTALL := "$(BIN)/python" $(PIP) -c constraints.txt
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-systems test-lowest fuzz fuzz-rtl lint format reference bench bench-generate bench-mapper bench-rtl models transformers constraints clean
+.PHONY: demo test test-slow test-systems test-lowest fuzz fuzz-rtl lint format reference bench bench-speed bench-generate bench-mapper bench-rtl models transformers constraints clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo
@@ -58,8 +58,21 @@ format: $(VENV)/.lint
 reference: $(VENV)/.test
 	"$(BIN)/python" test/reference.py
 
-bench: $(VENV)/.bench
+# Every figure of a CPU. A script that fails does not stop the others. With ARGS, only what those ask of bench/run.py.
+bench: $(VENV)/.bench $(VENV)/.rivals
+ifeq ($(strip $(ARGS)),)
+	@status=0; $(MAKE) -k bench-speed bench-generate || status=1; \
+	for script in accuracy adopted sizes memory web cortex_m arm; do \
+		echo "bench/$$script.py"; "$(BIN)/python" bench/$$script.py || status=1; done; exit $$status
+else
 	"$(BIN)/python" bench/run.py $(ARGS)
+endif
+
+# Speed beside five rivals, compiling and loading, and the README's chart.
+bench-speed: $(VENV)/.bench $(VENV)/.rivals
+	-$(MAKE) transformers EXPORTS=--benchmark
+	"$(BIN)/python" bench/run.py --json build/bench.json
+	"$(BIN)/python" bench/chart.py build/bench.json docs/speed.svg
 
 # Language and speech models beside their rivals. The first run exports the models and builds llama.cpp, which needs CMake.
 bench-generate: $(VENV)/.test $(VENV)/.programs
@@ -79,7 +92,7 @@ models: $(VENV)/.demo
 
 # Export ViT, DETR and DistilBERT for the slow tests. PyTorch gets an environment of its own, and only if one is missing.
 transformers: $(VENV)/pyvenv.cfg
-	@names="$$("$(BIN)/python" bench/models.py --unexported)" && if [ -n "$$names" ]; then \
+	@names="$$("$(BIN)/python" bench/models.py --unexported $(EXPORTS))" && if [ -n "$$names" ]; then \
 		$(MAKE) "$(VENV)/.export" && "$(VENV)/export/bin/python" bench/export_transformers.py $$names; fi
 
 # Pin the newest versions that pyproject.toml allows, for every Python and system.
@@ -96,7 +109,7 @@ $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("afe needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv "$(VENV)" || { rm -f "$@"; exit 1; }
 
-$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.programs: $(VENV)/.%: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.plot $(VENV)/.programs: $(VENV)/.%: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable ".[$*]"
 	@touch "$@"
 
@@ -113,6 +126,11 @@ $(VENV)/.export: bench/export_requirements.txt | $(VENV)/pyvenv.cfg
 	@touch "$@"
 
 # Without its dependencies, which leaves out its telemetry. Install iree-base-compiler too to compare compile times.
-$(VENV)/.bench: $(VENV)/.demo
-	$(INSTALL) --no-deps openvino
+$(VENV)/.bench: $(VENV)/.demo $(VENV)/.plot
+	$(INSTALL) --no-deps openvino==2026.5.1
 	@touch "$@"
+
+# Where MNN, ncnn and LiteRT cannot be installed, the benchmark goes on without them.
+$(VENV)/.rivals: bench/rival_requirements.txt | $(VENV)/pyvenv.cfg
+	$(PYTHON) -m venv "$(VENV)/rivals"
+	-"$(VENV)/rivals/bin/python" $(PIP) --no-deps --ignore-requires-python -r $< && touch "$@"

@@ -23,7 +23,7 @@ from afe.api.inspection.divergence import TOLERANCE, divergence
 from language_assets import asset
 from language_engines import CONTEXT, DECODED_TOKENS, Afe, Genai, LlamaCpp, OnnxRuntime
 from run import describe_machine
-from speed import wait_until_idle
+from turns import wait_until_idle
 
 INT4, FLOAT, WHISPER = "smollm2-135m-int4", "smollm2-135m", "whisper-tiny"
 QUESTION = "Tell me a long story about a lighthouse keeper."

@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -270,6 +270,22 @@ def fetch(name: str) -> Path:
             return partial.replace(CACHE / partial.name)
     except Exception as error:  # each layer of the hub's client has its own kinds
         raise FetchError(f"cannot fetch {name}: {str(error) or repr(error)}") from error
+
+
+def derived(kind: str, source: Path, recipe: Sequence[object], make: Callable[[Path], None]) -> Path:
+    """A folder that `make` fills with something made of a file, once for each file's contents and `recipe`."""
+    with source.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(repr(list(recipe)).encode())
+    folder = CACHE / "derived" / f"{kind}-{digest.hexdigest()[:24]}"
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{kind}-", dir=folder.parent) as staging:
+            (partial := Path(staging, kind)).mkdir()
+            make(partial)
+            with contextlib.suppress(OSError):  # Another run has made it meanwhile.
+                partial.rename(folder)
+    return folder
 
 
 def main() -> int:

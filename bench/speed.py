@@ -1,50 +1,104 @@
 """Inference time beside the rivals', taken in turns so that a machine's drift falls on all alike."""
 
 import statistics
-import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx.parser
 
 import afe
+from converted import MODULES, RivalError, RivalProcess, convert
 from engines import LOADERS, RIVALS, load_onnxruntime
+from turns import take_turn, wait_until_idle
 from workloads import Workload
 
-TURN_SECONDS = 0.1
+RIVALS_TOLERANCE = 1e-2
+"""A rival may approximate more than afe does, and is still timed."""
+SLOW_SECONDS = 0.3
+SLOW_STRIDE = 3
+"""A converted rival whose call is slow takes a turn only in one of so many rounds."""
 
 
 class WrongAnswerError(Exception):
     pass
 
 
-def measure_speed(workload: Workload, folder: Path, thread_counts: list[int], rounds: int, target: str) -> list[dict]:
-    """One result for each number of threads. The ratio is the fastest rival's time over ours."""
+def measure_speed(
+    workload: Workload, folder: Path, thread_counts: list[int], rounds: int, target: str, rivals: Sequence[str]
+) -> Iterator[dict]:
+    """One result for each number of threads.
+
+    A lead is a rival's time over ours. The ratio is the lesser of those over ONNX Runtime and OpenVINO.
+    """
     model = afe.compile(workload.path, target, calibration=workload.calibration)
     model.save(folder / "package")
     fallbacks = sum(len(stage.nodes) for stage in model.manifest.stages if stage.backend == afe.Backend.CPU.value)
-    reference = load_onnxruntime(workload.path, 1, optimise=False)(workload.feeds)
-    results = []
+    names, feeds = [tensor.name for tensor in model.outputs], workload.feeds
+    del model
+    reference = load_onnxruntime(workload.path, 1, optimise=False)(feeds)
+    shapes = {name: output.shape for name, output in zip(names, reference, strict=True)}
+    yardstick = 0.0
+    if workload.quantized:
+        yardstick = relative_error(load_onnxruntime(workload.rivals_path, 1)(feeds), reference)
+    allowed_of_rivals = max(RIVALS_TOLERANCE, 2 * allowed_error(yardstick, reference, workload.quantized))
+
+    def measure(threads: int, processes: ExitStack) -> dict:
+        ours = LOADERS["afe"](folder / "package", threads)
+        errors = {"afe": relative_error(ours(feeds), reference)}
+        check_errors(errors["afe"], yardstick, reference, workload.quantized)
+        players, absent = {"afe": partial(take_turn, partial(ours, feeds))}, {}
+        for name in rivals:
+            try:
+                outputs, player = start_rival(name, workload, shapes, threads, processes)
+            except RivalError as error:
+                absent[name] = str(error)
+                continue
+            errors[name] = relative_error(with_shapes(outputs, reference), reference)
+            if errors[name] <= allowed_of_rivals:
+                players[name] = player
+            else:
+                absent[name] = f"its outputs are off by {errors.pop(name):.2g} of their size"
+        turns = play(players, rounds, absent)
+        return {"threads": threads, **figures(turns), "error": errors, "absent": absent, "fallback_nodes": fallbacks}
+
     for threads in thread_counts:
-        engines = {name: LOADERS[name](workload.rivals_path, threads) for name in RIVALS}
-        engines = {"afe": LOADERS["afe"](folder / "package", threads), **engines}
-        errors = {name: relative_error(run(workload.feeds), reference) for name, run in engines.items()}
-        check_errors(errors["afe"], errors["onnxruntime"], reference, workload.quantized)
-        turns = take_turns(engines, workload.feeds, rounds)
-        times = {name: statistics.median(seconds) * 1e3 for name, seconds in turns.items()}
-        best = min(RIVALS, key=times.get)
-        ratios = [theirs / ours for theirs, ours in zip(turns[best], turns["afe"], strict=True)]
-        results.append(
-            {
-                "threads": threads,
-                "ms": times,
-                "ratio": times[best] / times["afe"],
-                "ratio_quartiles": np.percentile(ratios, [25, 75]).tolist(),
-                "error": errors,
-                "fallback_nodes": fallbacks,
-            }
-        )
-    return results
+        with ExitStack() as processes:
+            yield measure(threads, processes)
+
+
+def start_rival(name: str, workload: Workload, shapes: dict, threads: int, processes: ExitStack) -> tuple:
+    """A rival's outputs, and a function that takes its turn."""
+    if name not in LOADERS:
+        converted = convert(name, workload.rivals_path, workload.feeds)
+        process = RivalProcess(name, converted, workload.feeds, shapes, threads)
+        return processes.enter_context(closing(process)).outputs, process.take_turn
+    try:
+        call = partial(LOADERS[name](workload.rivals_path, threads), workload.feeds)
+        return call(), partial(take_turn, call)
+    except Exception as error:  # each has its own kinds
+        last_line = str(error).strip().rpartition("\n")[2]
+        raise RivalError(f"cannot run: {last_line}") from error
+
+
+def with_shapes(outputs, reference) -> list:
+    """Some rivals leave out axes of size 1."""
+    if [output.size for output in outputs] != [output.size for output in reference]:
+        return outputs
+    return [got.reshape(want.shape) for got, want in zip(outputs, reference, strict=True)]
+
+
+def figures(turns: dict[str, list[float]]) -> dict:
+    times = {name: statistics.median(seconds) * 1e3 for name, seconds in turns.items()}
+    leads = {name: milliseconds / times["afe"] for name, milliseconds in times.items() if name != "afe"}
+    best = min((name for name in leads if name in RIVALS), key=leads.get, default=None)
+    if best is None:
+        return {"ms": times, "leads": leads}
+    ratios = [theirs / ours for theirs, ours in zip(turns[best], turns["afe"], strict=True)]
+    quartiles = np.percentile(ratios, [25, 75]).tolist()
+    return {"ms": times, "leads": leads, "ratio": leads[best], "ratio_quartiles": quartiles}
 
 
 def measure_call(folder: Path, target: str) -> dict[str, float]:
@@ -59,10 +113,14 @@ def measure_call(folder: Path, target: str) -> dict[str, float]:
 
 def check_errors(ours: float, onnxruntimes: float, reference, quantized: bool) -> None:
     """Refuse to time a wrong answer. The errors are those of `relative_error`."""
-    # Rounding differences grow through a quantized network, so ONNX Runtime's own are the yardstick there.
-    allowed = max(2 * onnxruntimes, one_step(reference)) if quantized else 1e-4
+    allowed = allowed_error(onnxruntimes, reference, quantized)
     if not ours <= allowed:
         raise WrongAnswerError(f"the outputs are off by {ours:.2g} of their size; {allowed:.2g} is allowed")
+
+
+def allowed_error(onnxruntimes: float, reference, quantized: bool) -> float:
+    """Rounding differences grow through a quantized network, so ONNX Runtime's own are the yardstick there."""
+    return max(2 * onnxruntimes, one_step(reference)) if quantized else 1e-4
 
 
 def relative_error(outputs, reference) -> float:
@@ -82,26 +140,22 @@ def one_step(reference) -> float:
 
 def take_turns(engines: dict, feeds: dict, rounds: int) -> dict[str, list[float]]:
     """Each engine's median time in each round."""
-    names = list(engines)
+    return play({name: partial(take_turn, partial(run, feeds)) for name, run in engines.items()}, rounds, {})
+
+
+def play(players: dict[str, Callable[[], float]], rounds: int, absent: dict[str, str]) -> dict[str, list[float]]:
+    """The times of each player's turns. One that fails on the way is left out, and `absent` is told why."""
+    names = list(players)
     turns = {name: [] for name in names}
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
+            is_slow = name in MODULES and turns[name] and min(turns[name]) > SLOW_SECONDS
+            if name in absent or (is_slow and number % SLOW_STRIDE):
+                continue
             wait_until_idle()
-            engines[name](feeds)  # wakes its threads and refills the caches
-            times = []
-            deadline = time.perf_counter() + TURN_SECONDS
-            while (start := time.perf_counter()) < deadline or len(times) < 2:
-                engines[name](feeds)
-                times.append(time.perf_counter() - start)
-            turns[name].append(statistics.median(times))
-    return turns
-
-
-def wait_until_idle() -> None:
-    """An engine's threads spin for a while after its last run, and would take a core from the next engine."""
-    for _ in range(200):
-        before = time.process_time()
-        time.sleep(0.01)
-        if time.process_time() - before < 0.001:
-            return
+            try:
+                turns[name].append(players[name]())
+            except RivalError as error:
+                absent[name] = str(error)
+    return {name: seconds for name, seconds in turns.items() if name not in absent}

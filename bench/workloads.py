@@ -1,7 +1,10 @@
 """What is measured: each model with fixed shapes, an input, and for int8 its quantized form."""
 
+import hashlib
+import inspect
 import logging
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +12,7 @@ import onnx
 
 from afe.runtime.arrays import random_feeds
 from afe.runtime.manifest import TensorSpec
-from models import fetch
+from models import derived, fetch
 from photos import CALIBRATION_PHOTOS, IMAGENET, crops
 
 FLOAT_SET = (
@@ -97,7 +100,10 @@ def prepare(name: str, folder: Path) -> Workload:
     if not variant:
         return Workload(path, path, feeds, any("QuantizeLinear" in node.op_type for node in model.graph.node))
     calibration = pictures(CALIBRATION_PHOTOS, 16)
-    quantized = quantize_with_onnxruntime(path, folder / "quantized.onnx", calibration)
+    pixels = hashlib.sha256(b"".join(array.tobytes() for sample in calibration for array in sample.values()))
+    recipe = version("onnxruntime"), inspect.getsource(quantize_with_onnxruntime), pixels.hexdigest()
+    made = derived("int8", path, recipe, lambda made: quantize_with_onnxruntime(path, made / "model.onnx", calibration))
+    quantized = made / "model.onnx"
     if variant == "qdq":
         return Workload(quantized, quantized, feeds, True)
     return Workload(path, quantized, feeds, True, calibration)
