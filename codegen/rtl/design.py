@@ -82,7 +82,9 @@ class Design:
         self.image_latch_bytes = _WORD_BYTES if self.lanes else self.feed("I1").bytes
         """With a vector unit come 16-bit activations, whose maxima cannot be taken a byte at a time."""
 
-        step_bytes = max(max(array.rows * array.columns, self.lanes) * SUM_BITS // 8, _TABLE_BYTES)
+        # With the gaps that an image's runs pass over, each element takes at most a beat.
+        element_bytes = max(SUM_BITS // 8, *self.port_bytes)
+        step_bytes = max(max(array.rows * array.columns, self.lanes) * element_bytes, _TABLE_BYTES)
         self.lane_bits = max(array.rows, array.columns, self.lanes).bit_length()
         self.place_bits = (step_bytes + max(self.port_bytes)).bit_length()
         self.slot_bits = max(self.depth, _PIPELINE_SUMS).bit_length()

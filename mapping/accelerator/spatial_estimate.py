@@ -9,7 +9,7 @@ import numpy as np
 
 from ...algebra.layer import Operand
 from ...targets.accelerator import Direction, Memory, Port
-from .cost.beats import Placement, axis_loops, step_runs
+from .cost.beats import Placement, axis_loops, step_beats
 from .cost.executable import ExecutableModel
 from .cost.lattice import Array
 from .cost.links import PortKey
@@ -138,7 +138,7 @@ def _beats(
     elif operand.name == "W":  # Weights lose no reuse in a narrow tile.
         whole = narrow
     least = layer.post_operations if operand is layer.output else 1
-    hopeful, strided = (step_runs(layer, operand, x, lanes).beats(operand.bits, port) for x in (narrow, whole))
+    hopeful, strided = (step_beats(operand, x, lanes, operand.bits, port) for x in (narrow, whole))
     return np.maximum(hopeful, least), np.maximum(strided, least)
 
 

@@ -1,23 +1,18 @@
 """Tensors whose rows lie in planes of a few channels: [y][plane][x][channel], in place of [y][x][channel].
 
-An array of columns fetches consecutive bytes in one beat. In a plane the taps of a depthwise window are neighbours, and
-so are the pixels of a layer that has too few filters to fill the columns. The array can only step from plane to plane,
-so each layer that touches such a tensor must unroll its channels by exactly one plane, or its filters by whole planes.
+An array of columns fetches consecutive bytes in one beat. In a plane, one beat holds a row of a depthwise window for
+several outputs, or the pixels of a layer that has too few filters to fill the columns. The array can only step from
+plane to plane, so each layer that touches such a tensor unrolls its channels by exactly one, or its filters by several.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from ...algebra.nest import SpatialMapping
 from ...algebra.rounding import ceil_div
-from ...algebra.vector import even_part
 from ...algebra.view import Digits, View
 from ...dialects.mla.form import RANK, axes_of
-from ...errors import MappingError
-from ...mapping.accelerator.cost.vector import LANES
-from ...targets.accelerator import Accelerator
 from ...targets.dataflow import array_of
 from .cuts import element_bytes, has_heads
 from .dataflow import LayerStep, StageStep
@@ -145,45 +140,3 @@ def spans_planes(step: LayerStep, plane: int) -> bool:
     """Whether a step of a layer may write several planes of this size at once."""
     sizes = step.form.sizes
     return sizes["G"] == 1 and sizes["K"] % plane == 0
-
-
-def useful_planes(step: LayerStep, hardware: Hardware) -> Iterator[tuple[int, float]]:
-    """Sizes of plane for a layer's image, each with about the cycles that its fetches or steps would then take."""
-    array, sizes, form = array_of(hardware.accelerator), step.form.sizes, step.form
-    port = hardware.spanning("I")[0].port("I1", "tl")
-    if array is None or array.row_axis is None or port is None or form.program or len(hardware.spanning("I")) != 2:
-        return
-    beat, window = port.bandwidth_max // 8 // element_bytes(step, "I"), form.windows["OX"]
-    if sizes["K"] == sizes["C"] == 1 and 1 < sizes["FX"] <= array.rows and window.dilation == 1:
-        lines = prod(sizes[loop] for loop in ("B", "OY", "OX", "FY"))
-        widest = {min(beats * beat // sizes["FX"], array.columns) for beats in range(1, sizes["FX"])}
-        for plane in sorted({even_part(sizes["G"], most) for most in widest if most > 1} | widest - {0, 1}):
-            yield plane, lines * ceil_div(sizes["G"], plane) * ceil_div(sizes["FX"] * plane, beat)
-    elif sizes["G"] == 1 and 2 * sizes["K"] <= array.columns and window.stride == 1 and sizes["OX"] > 1:
-        plane = even_part(sizes["C"], array.rows)
-        pixels = min(array.columns // sizes["K"], sizes["OX"])
-        steps = form.layer.macs / sizes["K"] / sizes["C"] * ceil_div(sizes["C"], plane) / pixels
-        yield plane, steps * ceil_div(pixels * plane, max(beat, 1))
-
-
-def spatial_in_planes(step: LayerStep, required: Mapping[str, int], accelerator: Accelerator) -> SpatialMapping:
-    """The axes of the array that follow from some unrolls. Pixels fill the columns that the channels leave."""
-    array, sizes = array_of(accelerator), step.form.sizes
-    if step.form.program and accelerator.vector_unit:
-        plane = required.get("G", 1)
-        return {LANES: {"G": plane, "OX": even_part(sizes["OX"], max(accelerator.vector_unit.lanes // plane, 1))}}
-    if array is None or array.row_axis is None:
-        raise MappingError("only an array of columns with adder trees can step through planes")
-    (column_axis,) = (axis for axis, _ in accelerator.axes if axis != array.row_axis)
-    loop = "G" if "G" in required or sizes["K"] == 1 else "K"
-    channels = required.get(loop) or even_part(sizes[loop], array.columns)
-    if loop in required and spans_planes(step, channels):
-        channels *= even_part(sizes[loop] // channels, max(array.columns // channels, 1))
-    spatial = {column_axis: {loop: channels, "OX": even_part(sizes["OX"], max(array.columns // channels, 1))}}
-    if "C" in required:
-        spatial[array.row_axis] = {"C": required["C"]}
-    elif sizes["C"] == 1 and sizes["FX"] <= array.rows:
-        # A row of taps that lies beyond the window would be fetched all the same.
-        tap_rows = max(count for count in range(1, array.rows // sizes["FX"] + 1) if sizes["FY"] % count == 0)
-        spatial[array.row_axis] = {"FX": sizes["FX"], "FY": tap_rows}
-    return {axis: {name: n for name, n in loops.items() if n > 1} for axis, loops in spatial.items()}

@@ -103,14 +103,13 @@ class RoughStack:
         return [option for scale in scales for option in self._options(scale)]
 
     def _scales(self) -> Sequence[int]:
-        """Channels go in whole steps of the first layer. A depthwise layer that was sampled on planes goes by those."""
+        """Channels go in whole steps of the first layer. With planes it is one: a sample's weights are packed so."""
         if not self.shape.by_channels:
             return ROW_SCALES
         first = next(member for member in self.shape.members if isinstance(member.step, LayerStep))
         unrolled = self._samples[self.shape.layers[0]].unrolled[first.rows.loop]
-        output = first.step.views["O"]
-        if output.line:
-            return [max(output.blocks) or unrolled]
+        if first.step.views["O"].line:
+            return [unrolled]
         return [unrolled * scale for scale in CHANNEL_SCALES]
 
     def _options(self, column_scale: int) -> Iterator[StripeOption]:

@@ -16,7 +16,8 @@ from .cuts import Cut, cut_views, layer_cuts, layer_piece
 from .dataflow import LayerStep, StageBuffer, StageStep, buffer_of
 from .hardware import Hardware
 from .plan import StagePlan, on_chip
-from .planes import planes_for, required_unrolls, spatial_in_planes, useful_planes, views_in
+from .plane_steps import step_in_planes, useful_planes
+from .planes import planes_for, required_unrolls, views_in
 
 SAMPLE_PIXELS = 64
 MULTIPLIERS_TO_A_PIXEL = 8
@@ -30,6 +31,7 @@ SMALL_SHARE = 1 / 8
 _ANY_SIZE = 1 << 50
 
 Box = list[tuple[Cut, range]]
+StepViews = Mapping[StageStep, dict[str, View]]
 
 
 @dataclass(frozen=True)
@@ -104,10 +106,11 @@ class LayerSampler:
         spatial, hints = known.request.spatial, known.request.hints
         direct = {name: view for name, view in views.items() if view.line and len(self._hardware.spanning(name)) == 2}
         required = required_unrolls(direct)
-        if len(dict(required)) < len(set(required)):
-            raise MappingError(f"two operands of {known.layer.name} lie in planes of different sizes")
         if required:
-            forced = spatial_in_planes(step, dict(required), self._hardware.accelerator)
+            try:
+                forced = step_in_planes(step, views, self._hardware).spatial
+            except MappingError as error:
+                raise MappingError(f"{known.layer.name} cannot be mapped: {error}") from None
             spatial = (self._dense[step].mapped.spatial if step in self._dense else spatial) | {
                 axis: {known.own_names[loop]: n for loop, n in loops.items()} for axis, loops in forced.items()
             }
@@ -160,11 +163,8 @@ class LayerSampler:
             if prod(reader.views["I"].shape[:2]) == 1 and not self._is_small(buffer):
                 continue  # A stack could only cut its one row along the width, which planes would rule out.
             before = {step: self.sample(step, views[step]) for step in layers}
-            best = self._likeliest_plane(reader, before)
-            planes = planes_for(reader, views[reader]["I"], best, buffer.size) if best else None
-            moved = {x: views_in(planes, x, views[x], buffer) for x in users[buffer]} if planes else {}
-            new_views = {step: own for step, own in moved.items() if own is not None}
-            if len(new_views) < len(users[buffer]):
+            best, new_views = self._likeliest_plane(reader, {x: views[x] for x in users[buffer]}, before)
+            if not best:
                 continue
             try:
                 gain = sum(before[step].cycles - self.sample(step, new_views[step]).cycles for step in layers)
@@ -179,24 +179,29 @@ class LayerSampler:
         memory = self._hardware.resident("I")
         return memory is not None and 8 * buffer.size <= SMALL_SHARE * memory.size
 
-    def _likeliest_plane(self, reader: LayerStep, before: Mapping[LayerStep, Sample]) -> int:
-        """By the reader's fetches and the steps of the layers that write the tensor. Returns 0 if none would gain."""
-        buffer, figures = reader.views["I"].buffer, dict[int, float]()
-        writers = [step for step in before if step.views["O"].buffer is buffer]
-        for plane, cycles in sorted(useful_planes(reader, self._hardware), reverse=True):
-            figures[plane] = cycles + sum(self._loss(writer, before[writer], plane) for writer in writers)
-        best = min(figures, key=figures.__getitem__, default=0)
-        return best if best and figures[best] < (1 - LEAST_GAIN) * before[reader].cycles else 0
+    def _likeliest_plane(
+        self, reader: LayerStep, views: StepViews, before: Mapping[LayerStep, Sample]
+    ) -> tuple[int, StepViews]:
+        """By the rough times of the layers that use a reader's image: a size of plane, and the views that it gives.
 
-    def _loss(self, writer: LayerStep, sample: Sample, plane: int) -> float:
-        """What a layer loses by unrolling only one plane. Pixels make up for it, if a step takes all of each."""
-        sizes = writer.form.sizes
-        channels = "K" if sizes["K"] > 1 else "G"
-        forced = unrolls(spatial_in_planes(writer, {channels: plane}, self._hardware.accelerator))
-        loops = (channels, "OX") if 1 < sizes["C"] == sample.unrolled.get("C") else (channels,)
-        new = prod(ceil_div(sizes[loop], extent(forced, loop)) for loop in loops)
-        old = prod(ceil_div(sizes[loop], sample.unrolled.get(loop, 1)) for loop in loops)
-        return sample.cycles * max(new / old - 1, 0)
+        The size is 0 if none would gain.
+        """
+        buffer, image = buffer_of(reader.views["I"]), views[reader]["I"]
+        least = sum(sample.cycles for sample in before.values()) - LEAST_GAIN * before[reader].cycles
+        best: tuple[int, StepViews] = 0, {}
+        for plane in reversed(useful_planes(reader, self._hardware)):
+            if (planes := planes_for(reader, image, plane, buffer.size)) is None:
+                continue
+            moved = {step: new for step, old in views.items() if (new := views_in(planes, step, old, buffer))}
+            if len(moved) < len(views):
+                continue
+            try:
+                cycles = sum(step_in_planes(step, moved[step], self._hardware).cycles for step in before)
+            except MappingError:
+                continue
+            if cycles < least:
+                least, best = cycles, (plane, moved)
+        return best
 
 
 @lru_cache(maxsize=32)

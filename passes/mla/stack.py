@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, groupby
+from math import prod
 from typing import Literal, NamedTuple
 
 from ...algebra.rounding import ceil_div
@@ -19,6 +20,7 @@ from ...mapping.accelerator.fusion.commands import Event
 from ...mapping.accelerator.fusion.pacing import Pace, clipped
 from .cuts import Cut, cut_views, element_bytes, layer_piece
 from .dataflow import LayerStep, MoveStep, StageBuffer, StageStep
+from .planes import Planes
 from .stack_shape import Member, MemberKind, RollingTensor, StackShape, UnfusableError
 
 FETCH_EVENTS = 8
@@ -172,6 +174,16 @@ class Stack:
         self.buffers = {x: StageBuffer(x.buffers * size) for x, size in zip(shape.tensors, self._sizes, strict=True)}
 
     @cached_property
+    def _planes(self) -> dict[RollingTensor, int]:
+        """In a stack of channels, each buffer's size of plane: its tensor's, if a stripe is whole planes, or else 0."""
+        planes: dict[RollingTensor, int] = {}
+        for tensor, uses in self.shape.tensors.items():
+            views = [use.member.step.views[use.operand] for use in uses if use.member.kind == "layer"]
+            plane = max((max(view.blocks) for view in views if view.line), default=0)
+            planes[tensor] = plane if plane and self.rows % plane == 0 else 0
+        return planes
+
+    @cached_property
     def stripes(self) -> list[Phase]:
         pacing, members, scale = self.shape.rows, self.shape.members, self._row_scale
 
@@ -283,7 +295,10 @@ class Stack:
         tensor, whole = view.buffer, member.views[operand]
         assert isinstance(tensor, RollingTensor)
         if self.shape.by_channels:
-            dense = View.dense(view.distinct().shape, element_bytes(member.step, operand), self.buffers[tensor])
+            itemsize = element_bytes(member.step, operand)
+            dense = View.dense(view.distinct().shape, itemsize, self.buffers[tensor])
+            if 0 < (plane := self._planes[tensor]) < prod(dense.shape[-2:]):
+                dense = Planes.of(dense.shape, itemsize, plane).view(dense) or dense
             return dense.broadcast(view.shape)
         number, old_line, lines_in_row = self._numbers[tensor], tensor.line_bytes, tensor.row_bytes // tensor.line_bytes
 

@@ -92,19 +92,28 @@ static Work drain_work(afe_mla *mla, const afe_mla_layer *layer, const afe_mla_t
   return work;
 }
 
-/* One step's elements of the image. Each output and tap has its own, even where they are the same in the tile. */
-static Runs image_runs(const afe_mla_layer *layer, const afe_mla_tile *image) {
+/* Each multiplier picks its own element out of a beat. So windows that overlap share a run, and a run passes over a gap
+ * if that saves a beat. */
+static void add_shared_axis(Runs *runs, int64_t count, int64_t stride, int64_t beat_bits) {
+  int64_t joined = runs->bytes + (count - 1) * stride;
+  int saves = divide_up(8 * joined, beat_bits) < count * divide_up(8 * runs->bytes, beat_bits);
+  if (runs->count == 1 && stride > 0 && (stride <= runs->bytes || saves)) runs->bytes = joined;
+  else runs->count *= (double)count;
+}
+
+/* One step's elements of the image. */
+static Runs image_runs(afe_mla *mla, const afe_mla_layer *layer, const afe_mla_tile *image) {
   const int64_t *lanes = layer->unrolls;
+  int64_t beat_bits = mla->chip.bandwidths[afe_sim_port(mla, image->memory, image->role, AFE_MLA_TO_LOWER)];
   Runs runs = afe_sim_runs_of(image);
-  afe_sim_add_axis(&runs, lanes[AFE_MLA_C], image->strides[4]);
-  afe_sim_add_axis(&runs, lanes[AFE_MLA_G], image->strides[3]);
-  for (int axis = 2; axis--;)
-    afe_sim_add_axis(&runs, lanes[AFE_MLA_FY + axis],
-                     image->strides[1 + axis] * layer->dilations[axis] / image->box[1 + axis].step);
-  for (int axis = 2; axis--;)
-    afe_sim_add_axis(&runs, lanes[AFE_MLA_OY + axis],
-                     image->strides[1 + axis] * layer->strides[axis] / image->box[1 + axis].step);
-  afe_sim_add_axis(&runs, lanes[AFE_MLA_B], image->strides[0]);
+  add_shared_axis(&runs, lanes[AFE_MLA_C], image->strides[4], beat_bits);
+  add_shared_axis(&runs, lanes[AFE_MLA_G], image->strides[3], beat_bits);
+  for (int axis = 2; axis--;) {
+    int64_t stride = image->strides[1 + axis], step = image->box[1 + axis].step;
+    add_shared_axis(&runs, lanes[AFE_MLA_FY + axis], stride * layer->dilations[axis] / step, beat_bits);
+    add_shared_axis(&runs, lanes[AFE_MLA_OY + axis], stride * layer->strides[axis] / step, beat_bits);
+  }
+  add_shared_axis(&runs, lanes[AFE_MLA_B], image->strides[0], beat_bits);
   return runs;
 }
 
@@ -172,7 +181,7 @@ void afe_sim_time_columns(afe_mla *mla, const afe_mla_layer *layer, const afe_ml
   for (afe_mla_role role = AFE_MLA_I1; role <= AFE_MLA_I2; role++) {
     const afe_mla_feed *feed = feed_of(layer, role, 0);
     if (!tiles[role] || !feed) continue;
-    Runs runs = role == AFE_MLA_I1 ? image_runs(layer, tiles[role]) : weight_runs(layer, tiles[role]);
+    Runs runs = role == AFE_MLA_I1 ? image_runs(mla, layer, tiles[role]) : weight_runs(layer, tiles[role]);
     Access fetch = afe_sim_access(mla, tiles[role], AFE_MLA_TO_LOWER, runs);
     afe_sim_demand(mla, &first_fetch, fetch.port, fetch.beats);
     afe_sim_demand(mla, &compute, fetch.port, fetch.beats * (passes * tiles_in(loops, feed->spans) - 1));

@@ -11,13 +11,14 @@ from afe.api.inspection.estimates import counted_estimates, stage_estimates
 from afe.dialects import mla
 from afe.dialects.text import large_blobs, parse_module, print_module
 from afe.errors import MappingError, ModelError, PackageError
+from afe.mapping import Layer, Request, Window, map_layer
 from afe.passes.mla.map_layers import MapLayersPass
 from afe.passes.mla.stack_shape import StackShape
 from afe.passes.pipeline import LOWER, configured
 from afe.runtime.interpreter import interpret
 from support.accelerators import toy
 from support.mla import StageBuilder, target_with
-from support.stacks import depthwise, randomly_fused, small_npu, small_unet
+from support.stacks import channels_in_planes, depthwise, randomly_fused, small_npu, small_unet
 
 MAPPING = LOWER.index(MapLayersPass) + 1
 NPUS = {"one level": small_npu(), "two levels": toy(1 << 13, 1 << 22)}
@@ -111,11 +112,29 @@ def test_weights_that_do_not_fit_stream_through_a_stack_of_channels():
 
 
 def test_a_depthwise_layer_finds_its_image_in_planes():
-    """Three taps of five channels fill a beat of 16 bytes, where without planes each tap takes one."""
+    """Two outputs' taps of four channels fill a beat of 16 bytes, where without planes each tap takes one."""
     _, module = bottleneck(small_npu(), height=8)
     fused = mapped(module)
-    assert [op.planes is not None for op in fused.walk() if isinstance(op, mla.LayerOp)] == [False, True, False]
-    assert stage_estimates(fused)[2].cycles < 0.8 * stage_estimates(mapped(module, fuse_layers=False))[2].cycles
+    first, second, _ = (op.planes for op in fused.walk() if isinstance(op, mla.LayerOp))
+    assert (first, second.data) == (None, 4)
+    assert stage_estimates(fused)[2].cycles < 0.6 * stage_estimates(mapped(module, fuse_layers=False))[2].cycles
+
+
+def test_a_stripe_of_channels_may_be_several_planes():
+    build, module = channels_in_planes(small_npu())
+    (row,) = checked_rows(build, module, interpret(module, build.inputs))
+    assert row.cycles == pytest.approx(row.counted_cycles, rel=0.1)
+
+
+@pytest.mark.parametrize(("channels", "stride", "beats"), [(4, 1, 1), (4, 2, 2), (8, 1, 2), (32, 1, 6)])
+def test_outputs_share_the_beats_of_their_windows(channels, stride, beats):
+    """A step has two outputs of four channels, and a row of three taps. It spans 16, 20, 28 or 100 bytes."""
+    windows = [Window("OX", "FX", 64 * stride + 2, stride=stride)]
+    layer = Layer.pool({"G": channels, "OX": 64, "FX": 3}, windows)
+    layer = layer.with_operands({x.name: replace(x, home="sram") for x in layer.operands})
+    found = map_layer(layer, small_npu(), request=Request({"D1": {"OX": 2, "G": 4}, "D2": {"FX": 3}}))
+    busy = dict(found.cost.array_ports)
+    assert busy["sram", small_npu().memories[1].port("I1", "tl").name] == beats * found.cost.steps
 
 
 def test_weights_are_fetched_while_the_layer_before_runs():

@@ -24,7 +24,7 @@ from afe.targets.dataflow import array_of
 
 from .accelerators import memory
 from .mla import StageBuilder, map_at_random, random_layer, random_move, target_with
-from .stacks import fuse_at_random, random_network
+from .stacks import channels_in_planes, fuse_at_random, random_network
 from .vector import edge_cases, random_program
 
 _ALL = ("I1", "I2", "O")
@@ -141,7 +141,7 @@ def check_random_stacks(accelerator, seed):
 
 
 def check_planes(accelerator):
-    """A layer with packed weights and a residual, whose steps each write two planes, and a last step one."""
+    """A layer with packed weights and a residual, whose steps each write two planes; and a stack of channels."""
     build = StageBuilder(0)
     x = build.layer(build.argument((1, 5, 4, 3)), 6)
     module = build.module([build.layer(build.layer(x, 6, residual=x), 2)], target_with(accelerator))
@@ -149,6 +149,7 @@ def check_planes(accelerator):
     _, writer, reader = (op for op in module.walk() if isinstance(op, LayerOp))
     record_fusion(writer, Fusion(Stacking(layers=2, rows=2), prefetch=True))
     record_fusion(reader, Fusion(planes=2))
+    _assert_same_bits(*channels_in_planes(accelerator), accelerator)
     return _assert_same_bits(build, module, accelerator)
 
 

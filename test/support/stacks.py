@@ -5,10 +5,13 @@ from contextlib import suppress
 
 import numpy as np
 
+from afe.algebra.nest import Stacking
 from afe.api.compiler import run_passes
 from afe.dialects import graph
 from afe.dialects.common.tensors import shape_of
+from afe.dialects.mla import LayerOp
 from afe.errors import MappingError
+from afe.mapping.accelerator.search import Fusion
 from afe.passes.mla.channel_shape import ChannelShape
 from afe.passes.mla.form_layers import FormLayersPass
 from afe.passes.mla.hardware import Hardware
@@ -56,6 +59,18 @@ def depthwise(build, x, size=3, **settings):
     weights = build.constant(build.random((size, size, 1, channels), np.int8))
     padding = {"before": [size // 2] * 2, "after": [size // 2] * 2} | settings
     return build.requantized(build.conv(x, weights, groups=channels, fill=-7, **padding), 6000 * size)
+
+
+def channels_in_planes(accelerator):
+    """A stack whose stripes are two planes of channels, and its last stripe one. Its builder, and its module."""
+    build = StageBuilder(0)
+    y = depthwise(build, build.layer(build.argument((1, 5, 7, 3), np.int8), 10, 1))
+    module = build.module([y], target_with(accelerator))
+    run_passes(module, [FormLayersPass()])
+    writer, reader = (op for op in module.walk() if isinstance(op, LayerOp))
+    record_fusion(writer, Fusion(Stacking(layers=2, rows=0, channels=4)))
+    record_fusion(reader, Fusion(planes=2))
+    return build, module
 
 
 def small_unet(build, side=16, width=4):

@@ -148,10 +148,14 @@ int afe_driver_port(afe_mla *mla, const afe_mla_tile *tile, afe_mla_direction wa
 /* The address of the element at some indices. They may lie outside the tile, as padding does. */
 int64_t afe_driver_address(const afe_mla_tile *tile, const int64_t indices[AFE_MLA_RANK]);
 
+/* The width of the port through which the array reads a tile. */
+int64_t afe_driver_beat_bytes(const afe_mla *mla, const afe_mla_tile *tile);
+
 /* Complete a stream that has its strides, and as its base the address at the indices `first`. `order` lists the loops
- * from that with the least stride. */
+ * from that with the least stride. With `beat_bytes`, a run also takes in elements that overlap, and passes over a gap
+ * if that saves a beat of this width. */
 void afe_driver_lay_out(Stream *stream, afe_mla_type type, const int order[LOOPS], const int64_t *unrolls,
-                        const int64_t *first);
+                        const int64_t *first, int64_t beat_bytes);
 
 /* Have a stream that is laid out follow a tile's planes along an axis, if it has any and a loop steps through them. */
 void afe_driver_step_by_planes(Stream *stream, const afe_mla_tile *tile, int axis, int loop, const int64_t *unrolls,

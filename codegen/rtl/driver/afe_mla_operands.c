@@ -8,13 +8,22 @@ enum { TABLE_ENTRIES = 256, SUMS_LOAD = 0 };
 static const int output_order[LOOPS] = {AFE_MLA_K, AFE_MLA_G,  AFE_MLA_OX, AFE_MLA_OY,
                                         AFE_MLA_B, AFE_MLA_FY, AFE_MLA_FX, AFE_MLA_C};
 
-int afe_driver_port(afe_mla *mla, const afe_mla_tile *tile, afe_mla_direction way) {
+static int chip_port(const afe_mla *mla, const afe_mla_tile *tile, afe_mla_direction way) {
   enum { ROLES = AFE_MLA_EXTRA + 1, DIRECTIONS = AFE_MLA_TO_HIGHER + 1 };
+  return mla->chip.ports[(tile->memory * ROLES + (int)tile->role) * DIRECTIONS + (int)way];
+}
+
+int afe_driver_port(afe_mla *mla, const afe_mla_tile *tile, afe_mla_direction way) {
   static const int hardware_ports[] = HARDWARE_PORTS;
-  int port = mla->chip.ports[(tile->memory * ROLES + (int)tile->role) * DIRECTIONS + (int)way];
+  int port = chip_port(mla, tile, way);
   if (port >= 0 && hardware_ports[port] >= 0) return hardware_ports[port];
   afe_driver_refuse(mla, "a memory has no port for a transfer");
   return 0;
+}
+
+int64_t afe_driver_beat_bytes(const afe_mla *mla, const afe_mla_tile *tile) {
+  int port = chip_port(mla, tile, AFE_MLA_TO_LOWER);
+  return port < 0 ? 0 : mla->chip.bandwidths[port] / 8;
 }
 
 int64_t afe_driver_address(const afe_mla_tile *tile, const int64_t indices[AFE_MLA_RANK]) {
@@ -27,18 +36,28 @@ int64_t afe_driver_address(const afe_mla_tile *tile, const int64_t indices[AFE_M
   return address;
 }
 
+static int joins_run(int64_t run, int64_t count, int64_t stride, int64_t beat_bytes) {
+  if (!beat_bytes || stride < 0) return stride == run;
+  return stride <= run || divide_up(run + (count - 1) * stride, beat_bytes) < count * divide_up(run, beat_bytes);
+}
+
 void afe_driver_lay_out(Stream *stream, afe_mla_type type, const int order[LOOPS], const int64_t *unrolls,
-                        const int64_t *first) {
+                        const int64_t *first, int64_t beat_bytes) {
   int64_t bytes = stream->run = stream->size = size_of(type);
   stream->is_signed = type == AFE_MLA_INT8 || type == AFE_MLA_INT16 || type == AFE_MLA_INT32;
   EACH(position, LOOPS) {
     int loop = order[position];
-    stream->base -= first[loop] * stream->strides[loop];
-    if (unrolls[loop] == 1 || !stream->strides[loop]) continue;
-    stream->places[loop] = bytes;
-    if (!stream->walked && stream->strides[loop] == bytes) stream->run *= unrolls[loop];
-    else stream->walked |= 1 << loop;
-    bytes *= unrolls[loop];
+    int64_t count = unrolls[loop], stride = stream->strides[loop];
+    stream->base -= first[loop] * stride;
+    if (count == 1 || !stride) continue;
+    if (!stream->walked && joins_run(bytes, count, stride, beat_bytes)) {
+      stream->places[loop] = stride;
+      bytes = stream->run += (count - 1) * stride;
+    } else {
+      stream->places[loop] = bytes;
+      stream->walked |= 1 << loop;
+      bytes *= count;
+    }
   }
 }
 
@@ -55,7 +74,7 @@ Stream afe_driver_stream(afe_mla *mla, const afe_mla_tile *tile, afe_mla_directi
                          const int64_t *first, const int64_t *corner) {
   Stream stream = {.port = afe_driver_port(mla, tile, way), .base = afe_driver_address(tile, corner)};
   EACH(axis, AFE_MLA_RANK) stream.strides[axis] = tile->strides[axis];
-  afe_driver_lay_out(&stream, tile->type, output_order, unrolls, first);
+  afe_driver_lay_out(&stream, tile->type, output_order, unrolls, first, 0);
   for (int axis = AFE_MLA_G; axis <= AFE_MLA_K; axis++)
     afe_driver_step_by_planes(&stream, tile, axis, axis, unrolls, first);
   return stream;
@@ -127,7 +146,7 @@ static void add_lookup(Program *program, const afe_mla_tile *table) {
   static const int64_t zeros[LOOPS];
   Stream stream = {.port = afe_driver_port(program->mla, table, AFE_MLA_TO_LOWER)};
   stream.base = afe_driver_address(table, zeros);
-  afe_driver_lay_out(&stream, table->type, output_order, program->drain->unrolls, zeros);
+  afe_driver_lay_out(&stream, table->type, output_order, program->drain->unrolls, zeros, 0);
   stream.run *= TABLE_ENTRIES;
   if (table->strides[AFE_MLA_RANK - 1] != stream.size) afe_driver_refuse(program->mla, "a table has gaps");
   program->drain->tables |= 1 << add_load(program, stream, &program->drain->each_vector);

@@ -8,8 +8,8 @@
 
 enum { MOST_TILES = 8 };
 
-static const int image_order[LOOPS] = {AFE_MLA_C,  AFE_MLA_G,  AFE_MLA_FX, AFE_MLA_FY,
-                                       AFE_MLA_OX, AFE_MLA_OY, AFE_MLA_B,  AFE_MLA_K};
+static const int image_order[LOOPS] = {AFE_MLA_C,  AFE_MLA_G,  AFE_MLA_FX, AFE_MLA_OX,
+                                       AFE_MLA_FY, AFE_MLA_OY, AFE_MLA_B,  AFE_MLA_K};
 static const int weight_order[LOOPS] = {AFE_MLA_K,  AFE_MLA_G,  AFE_MLA_C,  AFE_MLA_FX,
                                         AFE_MLA_FY, AFE_MLA_OX, AFE_MLA_OY, AFE_MLA_B};
 static const int weight_axes[AFE_MLA_RANK] = {AFE_MLA_FY, AFE_MLA_FX, AFE_MLA_C, AFE_MLA_G, AFE_MLA_K};
@@ -108,7 +108,7 @@ static void address_image(afe_mla *mla, Mac *mac, const afe_mla_layer *layer, co
   }
   stream->port = afe_driver_port(mla, tile, AFE_MLA_TO_LOWER);
   stream->base = afe_driver_address(tile, corner);
-  afe_driver_lay_out(stream, tile->type, image_order, mac->drain.unrolls, first);
+  afe_driver_lay_out(stream, tile->type, image_order, mac->drain.unrolls, first, afe_driver_beat_bytes(mla, tile));
   afe_driver_step_by_planes(stream, tile, 3, AFE_MLA_G, mac->drain.unrolls, first);
   afe_driver_step_by_planes(stream, tile, 4, AFE_MLA_C, mac->drain.unrolls, first);
 }
@@ -122,7 +122,7 @@ static void address_weights(afe_mla *mla, Mac *mac, const afe_mla_tile *tile) {
   }
   stream->port = afe_driver_port(mla, tile, AFE_MLA_TO_LOWER);
   stream->base = afe_driver_address(tile, corner);
-  afe_driver_lay_out(stream, tile->type, weight_order, mac->drain.unrolls, mac->nest.first);
+  afe_driver_lay_out(stream, tile->type, weight_order, mac->drain.unrolls, mac->nest.first, 0);
   for (int axis = AFE_MLA_G; axis <= AFE_MLA_K; axis++)
     afe_driver_step_by_planes(stream, tile, axis, axis, mac->drain.unrolls, mac->nest.first);
 }

@@ -106,12 +106,36 @@ class Placement(NamedTuple):
         return runs_of(digits)
 
 
-def step_runs(layer: Layer, operand: Operand, placement: Placement, lanes: Mapping[str, Count]) -> Runs:
-    """The elements of one step of the array. Each output and tap has its own, even where windows overlap."""
-    if not operand.windows:
-        return placement.runs(lanes)
-    strides = dict(placement.strides)
-    for window in operand.windows:
-        apart = placement.strides[window.output] / placement.steps.get(window.output, 1)
-        strides[window.output], strides[window.tap] = apart * window.stride, apart * window.dilation
-    return runs_of((lanes[loop], strides[loop]) for loop in inside_out(layer, operand, strides))
+def step_beats(operand: Operand, placement: Placement, lanes: Mapping[str, Count], bits: int, port: Port) -> Array:
+    """What one step of the array takes of a port, for elements of this width."""
+    if operand.name != "I" and not operand.windows:
+        return placement.runs(lanes).beats(bits, port)
+    windows, digits = {window.output: window for window in operand.windows}, list[Digit]()
+    for loop, stride in placement.strides.items():
+        if window := windows.get(loop):
+            apart = stride / placement.steps.get(loop, 1)
+            digits += [(lanes[window.tap], apart * window.dilation), (lanes[loop], apart * window.stride)]
+        elif loop in placement.blocks:
+            block, jump = placement.blocks[loop]
+            within = np.minimum(lanes[loop], block)
+            digits += [(within, stride), (np.ceil(lanes[loop] / within), jump)]
+        else:
+            digits.append((lanes[loop], stride))
+    return shared_runs(digits, port.bandwidth_max / bits).beats(bits, port)
+
+
+def shared_runs(digits: Iterable[Digit], beat: float) -> Runs:
+    """The runs of an image, of which a beat holds so many elements.
+
+    Each multiplier picks its own out of a beat. So windows that overlap share a run, and a run passes over a gap if
+    that saves a beat.
+    """
+    length, count = np.float64(1), np.float64(1)
+    for elements, stride in digits:
+        if np.isscalar(elements) and elements == 1:
+            continue
+        joined = length + (elements - 1) * stride
+        saves = np.ceil(joined / beat) < elements * np.ceil(length / beat)
+        joins = (count == 1) & (stride > 0) & ((stride <= length) | saves)
+        length, count = np.where(joins, joined, length), np.where(joins, count, count * elements)
+    return Runs(length, count)

@@ -12,7 +12,7 @@ from ....targets.accelerator import Dataflow, Direction
 from ....targets.dataflow import ADD_IN_PLACE_CYCLES, MOST_TILES, STEPS_AHEAD, TURN_CYCLES, hides_preload
 from ..dataflow import stationary_operand
 from .array_time import ArrayTime, Choices
-from .beats import Count, Placement, step_runs
+from .beats import Count, Placement, step_beats
 from .drain import Access, Work, drain
 from .lattice import Array, Lattice
 from .links import Link, PortKey, look_up
@@ -36,16 +36,17 @@ class _Edge:
             placement = Placement.home(model.layer, operand, model.unrolled)
         else:
             placement = model.geometry.buffer(operand, lattice)
-        self._model, self._runs = model, step_runs(model.layer, operand, placement, model.unrolled)
+        self._model, self._placement = model, placement
         self._beats: dict[tuple[Direction, int], Array] = {}
 
     def access(self, direction: Direction, bits: int, entries: Array) -> Access:
         """One step's elements. A port that the memory lacks is one that no legal mapping uses."""
         port = self._model.port(self.operand, self.memory, direction) or self.memory.ports[0]
         if (direction, bits) not in self._beats:
-            self._beats[direction, bits] = np.atleast_1d(self._runs.beats(bits, port))
+            beats = step_beats(self.operand, self._placement, self._model.unrolled, bits, port)
+            self._beats[direction, bits] = np.atleast_1d(beats)
         table = self._beats[direction, bits]
-        beats = table[0] if self._tile_row is None else look_up(table, entries[self._tile_row])
+        beats = table[0] if len(table) == 1 else look_up(table, entries[self._tile_row])
         return Access((self.memory.name, port.name), beats)
 
 
