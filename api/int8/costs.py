@@ -37,7 +37,7 @@ _LEAST_LOOKUPS = 1 << 17
 
 _PASSES = {Precision.INT8: 1, Precision.INT16X8: 2, Precision.INT16: 4}
 """Of an array of 8-bit multipliers. On an MLA the unit of time is one such product, in an array that is kept full."""
-_GROUPED_PRODUCT, _MLA_WEIGHT_BYTE, _MLA_TENSOR_BYTE, _VECTOR_INSTRUCTION = 16, 128, 32, 16
+_GROUPED_PRODUCT, _MLA_WEIGHT_BYTE, _MLA_TENSOR_BYTE, _VECTOR_INSTRUCTION = 6, 128, 32, 16
 """In those units, for an MLA with some hundreds of multipliers. They only rank steps, so all get the same model."""
 _INSTRUCTIONS_OF_OP, _WORD_BYTES = 2, 2
 
@@ -105,7 +105,9 @@ class Costs:
 
     def layer_on_mla(self, op: Operation, precision: Precision) -> float:
         """The time of a layer on an MLA."""
-        work = products(op) * _PASSES[precision] * (_GROUPED_PRODUCT if groups_of(op) > 1 else 1)
+        work = products(op) * _PASSES[precision]
+        if groups_of(op) > 1:  # It waits for its image, which each pass fetches again.
+            work *= _GROUPED_PRODUCT * _BYTES[precision]
         weights = sum(room_of(value) for value in op.operands if is_constant(value))
         weight_bytes = weights * (_WORD_BYTES if precision is Precision.INT16 else 1)
         tensor_bytes = sum(map(room_of, activations(op))) * _BYTES[precision]

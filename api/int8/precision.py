@@ -36,6 +36,8 @@ POOR_SQNR = 20
 """The user is warned of an output whose SQNR is below this many dB."""
 _BUDGET = 0.75
 """The share of its time that a model on a vector unit may add for the target."""
+_FAIR_GAIN = 10.0
+"""In dB, for as much time again. Within the budget, steps are taken only as far as they gain at this rate."""
 _DELICATE = 10**-2.7
 """An op that does more harm than this with one range for each tensor is out of the ordinary: 27 dB."""
 _DOMINANCE_ONCE_EQUALISED = 8
@@ -150,7 +152,10 @@ class Search:
         return self.cheapest(start, lambda choice: self._grade(choice) - TARGET_SQNR, TARGET_SQNR)
 
     def _within_one_stage(self) -> Choice:
-        """The same by steps that stay on the MLA, and within a budget. None is spent if the model would stay poor."""
+        """The same by steps that stay on the MLA, as far as they are worth their time.
+
+        An output may never reach the target, as when it is a probability that is nearly always 0.
+        """
 
         def margin(choice: Choice) -> float:
             return self._grade(choice) - TARGET_SQNR
@@ -160,11 +165,8 @@ class Search:
         time = sum(self.costs.layer_on_mla(op, Precision.INT8) for op in layers(self.block))
         rungs = self._ladder(self.kept, TARGET_SQNR + _BEYOND_THE_TARGET)
         ladder = list(takewhile(lambda rung: rung.cost <= _BUDGET * time, rungs))
-        gain = _decibels(ladder[-1].harm) - _decibels(ladder[0].harm)
-        if self._grade(self.kept) + gain < POOR_SQNR:
-            return ladder[0].choice
-        choice = self._lowest_enough(ladder, margin, TARGET_SQNR)
-        return choice if self._grade(choice) >= POOR_SQNR else ladder[0].choice
+        profits = [_decibels(rung.harm) - _FAIR_GAIN * rung.cost / time for rung in ladder]
+        return self._lowest_enough(ladder[: int(np.argmax(profits)) + 1], margin, TARGET_SQNR)
 
     def _grade(self, choice: Choice) -> float:
         """That of the worst watched tensor."""

@@ -121,6 +121,8 @@ class Expression:
                 return Node.of("mad", left, right, self.shift)
             case "mad", (Node() as left, Node() as right, 0.0) if right.size < left.size and not self.scale.ndim:
                 return Node.of("mad", left, Node.of("mad", right, self.scale, 0.0), self.shift)
+            case "mad", (Node(opcode="mad", sources=(x, float(a), float(b))), Node() as right, 0.0) if self._is_tame:
+                return Node.of("mad", Node.of("mad", x, a * self.scale, b * self.scale), right, self.shift)
             case _:
                 return Node.of("mad", node, self.scale, self.shift)
 
@@ -173,8 +175,13 @@ class Expression:
 
     @property
     def _is_plain_multiple(self) -> bool:
+        return not self.shift.any() and self._is_tame
+
+    @property
+    def _is_tame(self) -> bool:
+        """Whether its scale is one number, and neither tiny nor huge."""
         least, most = _SAFE_SCALES
-        return not self.shift.any() and not self.scale.ndim and least < abs(float(self.scale)) < most
+        return not self.scale.ndim and least < abs(float(self.scale)) < most
 
     def over(self, other: "Expression") -> "Expression":
         """A divisor that is repeated, as along a row, is turned into a factor."""
