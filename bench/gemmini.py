@@ -35,7 +35,7 @@ APART = 1.1
 
 ISSUE_TIMES = ("matmul_issue_cycles", "conv_issue_cycles")
 BURST_TIMES = ("burst_beats", "read_burst_cycles", "write_burst_cycles")
-ROUGH_ROUNDS, FINE_ROUNDS = 4, 1
+ROUGH_ROUNDS = 4
 SAMPLED_RUNS = 200
 """The most runs that a rough round of a fit prices, spread evenly over those that it is given."""
 NUDGE = 0.1
@@ -196,11 +196,10 @@ def fit(runs: Sequence[Run], target: Accelerator) -> Fields:
     fields, sample = Fields(), runs[:: ceil_div(len(runs), SAMPLED_RUNS)]
     for _ in range(ROUGH_ROUNDS):
         fields = with_host_times_improved(fields, ISSUE_TIMES, sample, target)
+    # Rounded to tens, the issue times of different folds mostly agree, so their searches for bursts share a cache.
     fields = fields._replace(**{name: round(getattr(fields, name), -1) for name in ISSUE_TIMES})
     fields = with_best_bursts(fields, runs, target)
-    for _ in range(FINE_ROUNDS):
-        fields = with_host_times_improved(fields, [*ISSUE_TIMES, "start_cycles"], runs, target)
-    return fields
+    return with_host_times_improved(fields, [*ISSUE_TIMES, "start_cycles"], runs, target)
 
 
 def predict_held_out(runs: Sequence[Run], target: Accelerator, folds: int) -> Floats:
