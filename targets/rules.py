@@ -104,20 +104,27 @@ class Rules:
         return self.mla, self.ev, self.apu
 
     def with_vector_unit(self) -> "Rules":
-        """The rules of an MLA that has a vector unit: it takes `vector`, and words wherever it takes bytes."""
+        """The rules of an MLA that has a vector unit: it takes `vector`, and words wherever it takes bytes.
+
+        A program can also read a layer's sums, so those may be reshaped.
+        """
         if self.mla.operators is None:
             return self
-        operators = [replace(rule, limits=tuple(map(_with_words, rule.limits))) for rule in self.mla.operators]
+        operators: list[OperatorRule] = []
+        for rule in self.mla.operators:
+            wider = ("int16", "int32") if rule.name == "reshape" else ("int16",)
+            operators.append(replace(rule, limits=tuple(_with_types(limit, wider) for limit in rule.limits)))
         if all(rule.name != "vector" for rule in operators):
             operators.append(OperatorRule("vector", line=self.mla.line))
         return replace(self, mla=replace(self.mla, operators=tuple(operators)))
 
 
-def _with_words(limit: Limit) -> Limit:
+def _with_types(limit: Limit, wider: tuple[str, ...]) -> Limit:
+    """A list of types that has bytes, with some more."""
     types = limit.among or ()
-    if limit.fact != "type" or "int16" in types or not {"int8", "uint8"}.intersection(types):
+    if limit.fact != "type" or not {"int8", "uint8"}.intersection(types):
         return limit
-    return replace(limit, among=(*types, "int16"))
+    return replace(limit, among=tuple(dict.fromkeys((*types, *wider))))
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,25 @@ def test_a_small_output_is_pooled_on_the_mla():
     assert "APU" not in backends(flow(quantized(model, samples, "int8"), TARGET, whatever_it_costs=True))
 
 
+def test_a_program_reads_reshaped_sums_in_their_stage():
+    rng = np.random.default_rng(0)
+    samples = [{"x": rng.normal(size=(1, 16, 16, 16)).astype(np.float32)} for _ in range(2)]
+    nodes = "sums = Conv (x, w)  flat = Reshape (sums, shape)  y = Sigmoid (flat)"
+    weights = rng.normal(size=(1, 16, 3, 3)).astype(np.float32) / 8
+    model = model_of(nodes, samples[0], w=weights, shape=np.array([1, -1, 1]))
+    stages = backends(flow(quantized(model, samples, "int8"), TARGET, whatever_it_costs=True))
+    assert [backend for backend in stages if backend != "EV"] == ["MLA"]
+
+
+def test_tensors_that_stay_on_chip_do_not_keep_a_block_off_the_mla():
+    """With DRAM at a byte a cycle, it would lose to the APU if each of its tensors went there and back."""
+    *on_chip, dram = TARGET.accelerator.memories
+    slow = replace(dram, ports=tuple(replace(x, bandwidth_min=8, bandwidth_max=8) for x in dram.ports))
+    larger = {"axes": (("D1", 16), ("D2", 8)), "vector_unit": VectorUnit(32)}
+    target = target_with(replace(TARGET.accelerator, memories=(*on_chip, slow), **larger))
+    assert backends(flow(quantized(*transformer_block(), "int8", target), target)).count("MLA") == 1
+
+
 def test_a_run_that_is_too_long_for_one_program_is_cut():
     steps = " ".join(f"t{n + 1} = Tanh (t{n})" for n in range(20))
     feeds = {"x": np.arange(-300, 300, dtype=np.int16)}

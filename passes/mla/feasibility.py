@@ -1,15 +1,22 @@
 """What placement asks about a layer before any is mapped: whether it has a mapping at all, and about how slow it is."""
 
+from collections.abc import Iterable
 from math import prod
+
+from xdsl.ir import SSAValue
 
 from ...algebra.layer import Layer
 from ...algebra.nest import TemporalMapping
+from ...dialects.graph import ConstantOp
+from ...dialects.tessellation import bytes_of
 from ...errors import MappingError
 from ...mapping.accelerator.cost.evaluation import evaluate
 from ...mapping.accelerator.search import Mapper
 from .hardware import Hardware
 
 _USUAL_UTILISATION = 0.5
+_SHARE_OF_TENSOR = 0.5
+"""The most of a memory that a tensor may take, to be counted on to stay there."""
 
 
 def least_mapping(layer: Layer, hardware: Hardware) -> TemporalMapping:
@@ -62,7 +69,21 @@ def operand_bits(layer: Layer) -> int:
     return sum(prod(layer.shape(operand)) * operand.bits for operand in (*layer.operands, *layer.extras))
 
 
-def rough_cycles(macs: int, bits: int, hardware: Hardware) -> float:
-    """The time of some work without a search: that of the array at half its peak, or of the top memory's port."""
-    computing = macs / (_USUAL_UTILISATION * hardware.accelerator.units)
-    return max(computing, bits / max(port.bandwidth_max for port in hardware.top.ports))
+def rough_cycles(layer: Layer | None, tensors: Iterable[SSAValue], hardware: Hardware) -> float:
+    """The time of a layer or a move without a search: that of its unit at half its peak, or of the top memory's port.
+
+    Of its tensors, only constants and those that are too large to stay on chip count as traffic.
+    """
+    accelerator, memory, computing = hardware.accelerator, hardware.resident("O"), 0.0
+    if layer is not None and layer.vector is not None and accelerator.vector_unit is not None:
+        computing = layer.vector.instructions(layer.macs, layer.sizes["G"]) / accelerator.vector_unit.lanes
+    elif layer is not None:
+        computing = layer.macs / accelerator.units
+    room = _SHARE_OF_TENSOR * memory.size / 8 if memory else 0
+    moved = sum(bytes_of(x) for x in tensors if isinstance(x.owner, ConstantOp) or bytes_of(x) > room)
+    return max(computing / _USUAL_UTILISATION, transfer_cycles(moved, hardware))
+
+
+def transfer_cycles(size: int, hardware: Hardware) -> float:
+    """For so many bytes to enter or leave the top memory."""
+    return 8 * size / max(port.bandwidth_max for port in hardware.top.ports)

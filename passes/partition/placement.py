@@ -7,6 +7,7 @@ from xdsl.ir import Operation
 
 from ...algebra.sizes import Dim
 from ...algebra.tessellation import TensorTessellateParameters
+from ...dialects.common.interfaces import free_values
 from ...dialects.common.locations import node_names
 from ...dialects.common.tensors import is_bounded
 from ...dialects.graph import ConstantOp, ContractionOp, HostOp, Primitive, ReducingOp, ReshapeOp, SetSizeOp
@@ -16,7 +17,7 @@ from ...dialects.tessellation import bytes_of
 from ...errors import InputError, ModelError
 from ...targets.backend import Backend
 from ...targets.target import Target
-from ..mla.feasibility import Feasibility, operand_bits, rough_cycles
+from ..mla.feasibility import Feasibility, rough_cycles, transfer_cycles
 from ..mla.hardware import Hardware
 from ..staging import leaving, schedule
 from .capacity import overflowing
@@ -52,11 +53,12 @@ class BackendChoice:
         """The rough time of each group on the MLA, by its last op."""
         self._pins = self._match(pins)
         self._from_data = {op.defined for op in ops if isinstance(op, SetSizeOp)}
-        if target.accelerator is not None:
-            self._fill_mla(Hardware(target.accelerator), whatever_it_costs)
+        hardware = target.accelerator and Hardware(target.accelerator)
+        if hardware:
+            self._fill_mla(hardware, whatever_it_costs)
         self._place_the_rest()
-        if self.groups and not whatever_it_costs:
-            self._drop_islands()
+        if hardware and self.groups and not whatever_it_costs:
+            self._drop_islands(hardware)
             self._place_the_rest()
         if self.groups:
             self._grow_ev()
@@ -140,10 +142,8 @@ class BackendChoice:
             if obstacle := unusable or (form and feasibility.obstacle(form.layer)):
                 self._refuse(group, obstacle)
                 continue
-            if form is None:
-                self._cycles[group[-1]] = rough_cycles(0, 8 * bytes_of(group[0].results[0]), hardware)
-            else:
-                self._cycles[group[-1]] = rough_cycles(form.layer.macs, operand_bits(form.layer), hardware)
+            tensors = [*free_values(group), group[-1].results[0]]
+            self._cycles[group[-1]] = rough_cycles(form and form.layer, tensors, hardware)
             self._groups.append(group)
             self.places |= dict.fromkeys(group, Backend.MLA)
 
@@ -199,12 +199,13 @@ class BackendChoice:
                             island.append(other)
                 yield island
 
-    def _drop_islands(self) -> None:
+    def _drop_islands(self, hardware: Hardware) -> None:
         """Give back the islands that the APU would finish sooner, as it needs no launch and no copies."""
         for island in list(self._islands()):
             if any(self._pinned_to(op) is Backend.MLA or refusal(self.rules.apu, op) for op in island):
                 continue
-            compute, moved = sum(self._cycles.get(op, 0) for op in island), crossing_bytes(island)
+            moved = crossing_bytes(island)
+            compute = max(sum(self._cycles.get(op, 0) for op in island), transfer_cycles(moved, hardware))
             transfer = self.rules.launch_cycles + moved / self.rules.ev_bytes_per_cycle
             elsewhere = sum(map(operations, island)) / self.rules.apu_operations_per_cycle
             if compute + transfer > elsewhere:
