@@ -230,14 +230,14 @@ class Space:
         return [node for node in self.nodes if isinstance(node, Read)]
 
 
-def at_typical_size(space: Space) -> Space:
-    """A space of fixed size that can stand for an open one in estimates."""
+def at_typical_size(space: Space, value_of: Callable[[Size], int] = typical) -> Space:
+    """A space of fixed size that can stand for an open one in estimates. `value_of` gives each open size."""
     lookups = [node for node in space.nodes if isinstance(node, Lookup)]
     extents = space.extents | {node.variable: node.extent for node in lookups if node.extent is not None}
     names = {name for node in space.nodes for index in indices_of(node) for name in index.variables}
     if not extents and not any(isinstance(name, SizeName) for name in names):
         return space
-    sizes = {name: max(1, typical(size)) for name, size in extents.items()}
+    sizes = {name: max(1, value_of(size)) for name, size in extents.items()}
     variables = {name: Index.variable(name, size) for name, size in sizes.items()}
 
     def fixed(index: Index) -> Index:

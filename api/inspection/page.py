@@ -79,7 +79,7 @@ class _Roofline:
 def _roofline(report: Report, roof: Roof) -> _Roofline | None:
     """A back end's roofline chart, or None if none of its layers has the figures for a point."""
     layers = {number: layer for number, layer in enumerate(report.layers, 1) if layer.backend == roof.backend}
-    clock_hz = report.clock_hz or 0
+    clock_hz = report.peaks.clock_hz if report.peaks else 0
     is_measured = clock_hz > 0 and any(layer.seconds for layer in layers.values())
 
     def cycles(layer: LayerRow) -> float:

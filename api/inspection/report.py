@@ -1,7 +1,5 @@
 """What the compiler made of a model, layer by layer: the facts that `afe report` shows."""
 
-import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,8 +27,10 @@ from ..compiler import run_passes
 from ..int8.damage import Damage
 from ..origin import find_origin, quantize_options
 from ..quantize import quantize
+from .demands import Analyst
 from .estimates import layer_estimates, total_figures
 from .report_rows import LayerRow, LayerTable
+from .shares import Peaks, dims_of_run, profile_with_bounds
 from .timeline import RecordedRun, record_timeline
 
 
@@ -63,7 +63,8 @@ class Report:
     edges: list[tuple[int, int]]
     """Pairs of a stage and one that reads its results."""
     roofs: list[Roof]
-    clock_hz: float | None
+    peaks: Peaks | None
+    """This machine's, if the model was timed."""
     memory: ArenaUse
     damage: Damage | None
     notes: list[str]
@@ -77,17 +78,22 @@ def make_report(model: Model, feeds: Feeds | None, source: Path | None = None) -
     """Times are measured on `feeds`, if there are any. `source` is the ONNX model, if the cache does not know it."""
     manifest, module = model.manifest, package_module(model.package)
     target, table, notes = target_of(module), LayerTable(manifest), list[str]()
+    analyst = Analyst(module, {} if feeds is None else dims_of_run(model, feeds))
     for stage in stages(module):
-        table.add_stage(stage, target.cpu)
+        table.add_stage(stage, analyst)
     estimates = layer_estimates(model.package)
     for estimate in estimates:
         table.add_estimate(estimate)
     for reason in manifest.reasons:
         table.add_reason(reason)
     # An accelerator is simulated, so the time on this machine says nothing about it.
+    peaks = None
     if feeds is not None and target.accelerator is None:
-        for timing in model.profile(feeds):
-            table.add_timing(timing)
+        profile = profile_with_bounds(model, feeds, analyst)
+        table.add_timings(profile.timings, profile.bounds)
+        peaks = profile.peaks
+        if profile.note:
+            notes.append(f"There are no shares of the peaks, as {profile.note}.")
     timeline = None
     if feeds is not None and any(estimate.is_step for estimate in estimates):
         try:
@@ -103,7 +109,7 @@ def make_report(model: Model, feeds: Feeds | None, source: Path | None = None) -
         roofs.insert(0, _mla_roof(target.accelerator))
     memory = _arena_use(module, manifest)  # last, as it lowers the module
     figures = total_figures(estimates, target)
-    return Report(manifest, table.in_order(), edges, roofs, _nominal_clock(), memory, damage, notes, figures, timeline)
+    return Report(manifest, table.in_order(), edges, roofs, peaks, memory, damage, notes, figures, timeline)
 
 
 def _edges(module: ModuleOp) -> list[tuple[int, int]]:
@@ -133,16 +139,6 @@ def _cpu_roof(cpu: Cpu, module: ModuleOp) -> Roof:
     if kinds - {"f"}:
         peaks["int8"] = float_peak / min(1, cpu.work_per_product(1))
     return Roof(Backend.APU.value, peaks, cpu.costs.l2_bytes_per_cycle)
-
-
-def _nominal_clock() -> float | None:
-    """This processor's frequency in Hz, if the system tells it."""
-    with suppress(OSError, ValueError):
-        return float(Path("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").read_text()) * 1e3
-    with suppress(OSError):
-        if found := re.search(r"cpu MHz\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text()):
-            return float(found[1]) * 1e6
-    return None
 
 
 def _arena_use(module: ModuleOp, manifest: Manifest) -> ArenaUse:

@@ -5,27 +5,22 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from math import prod
 
 from xdsl.ir import Operation
 
 from ...algebra.schedule import Mapping
-from ...algebra.space import Apply, Formula, Space
 from ...dialects.common.attributes import MappingAttr
 from ...dialects.common.locations import node_names
-from ...dialects.common.tensors import dtype_of, room_of
 from ...dialects.graph import ConstantOp, StageOp, YieldOp
 from ...dialects.kernel import CompiledStageOp, KernelOp
-from ...mapping.cpu.fusion import MAX_WORK, Part
-from ...mapping.cpu.search import best_mapping
-from ...passes.schedule.map_loops import problem_of
 from ...runtime.manifest import Manifest
 from ...runtime.model import Timing
 from ...targets.backend import Backend
-from ...targets.cpu import Cpu
 from ...targets.rules import Reason
 from ..int8.damage import Damage
+from .demands import Analyst, Launched, launched_ops
 from .estimates import LayerEstimate
+from .shares import Bound
 
 
 @dataclass
@@ -43,7 +38,7 @@ class LayerRow:
     operations: int = 0
     """Scalar arithmetic, in which a multiply-add counts as two."""
     bytes: int = 0
-    """The size of its operands and results, each counted once. On the MLA, what passes in and out of the top memory."""
+    """What each launch reads of its operands, and its results. On the MLA, what passes in and out of the top memory."""
     seconds: float | None = None
     estimated_cycles: float | None = None
     estimated_energy_pj: float | None = None
@@ -52,6 +47,11 @@ class LayerRow:
     utilisation: float | None = None
     """Of the MLA's multipliers, in the row's layer with the most multiply-adds."""
     bound_by: str | None = None
+    arithmetic_share: float | None = None
+    """Of this machine's peak, over the row's measured time."""
+    bandwidth_share: float | None = None
+    level: str | None = None
+    """The cache or the memory that that bandwidth is mostly of."""
 
 
 class LayerTable:
@@ -98,12 +98,11 @@ class LayerTable:
     def in_order(self) -> list[LayerRow]:
         return sorted(self._rows, key=lambda row: (row.stage, self._last_launch.get(id(row), 0)))
 
-    def add_stage(self, stage: StageOp, cpu: Cpu) -> None:
+    def add_stage(self, stage: StageOp, analyst: Analyst) -> None:
         """Add the ops of a stage of the IR, and the loop nests and costs of its kernels."""
         if isinstance(stage, CompiledStageOp):
-            for kernel in stage.walk():
-                if isinstance(kernel, KernelOp) and not isinstance(kernel.parent_op(), KernelOp):
-                    _add_kernel(self.row(stage.stage, node_names(kernel)), kernel, cpu)
+            for op in launched_ops(stage):
+                _add_launch(self.row(stage.stage, node_names(op)), op, analyst)
             return
         for op in stage.graph.block.ops:
             if op.regions or (stage.backend is Backend.CPU and node_names(op)):
@@ -145,9 +144,17 @@ class LayerTable:
                     if reason.text not in row.reasons:
                         row.reasons.append(reason.text)
 
-    def add_timing(self, timing: Timing) -> None:
-        row = self.row(timing.stage, timing.nodes)
-        row.seconds = (row.seconds or 0) + timing.seconds
+    def add_timings(self, timings: Sequence[Timing], bounds: Sequence[Bound | None]) -> None:
+        bounds_by_row: dict[int, list[Bound]] = defaultdict(list)
+        for timing, bound in zip(timings, bounds, strict=True):
+            row = self.row(timing.stage, timing.nodes)
+            row.seconds = (row.seconds or 0) + timing.seconds
+            bounds_by_row[id(row)] += [bound] if bound else []
+        for row in self._rows:
+            if row.seconds and (own := bounds_by_row[id(row)]):
+                row.arithmetic_share = sum(bound.arithmetic_seconds for bound in own) / row.seconds
+                row.bandwidth_share = sum(bound.moving_seconds for bound in own) / row.seconds
+                row.level = max(own, key=lambda bound: bound.moving_seconds).level
 
     def add_damage(self, damage: Damage) -> None:
         """A row gets the worst own error among its nodes, and the accumulated error of the last."""
@@ -165,41 +172,16 @@ def _op_names(parent: Operation) -> list[str]:
     return [op.name.partition(".")[2] for op in leaves]
 
 
-def _add_kernel(row: LayerRow, kernel: KernelOp, cpu: Cpu) -> None:
-    """Add a kernel, and the producers that are fused into it."""
-    row.ops += _op_names(kernel)
-    row.bytes += sum(room_of(value) * dtype_of(value).itemsize for value in (*kernel.inputs, kernel.result))
-    for part in kernel.walk():
+def _add_launch(row: LayerRow, op: Launched, analyst: Analyst) -> None:
+    """Add an op, and the producers that are fused into it."""
+    demand = analyst.demands[op]
+    row.ops += _op_names(op)
+    row.operations += demand.operations
+    row.bytes += demand.weight_bytes + demand.tensor_bytes
+    row.estimated_cycles = (row.estimated_cycles or 0) + analyst.cycles(op)
+    for part in op.walk():
         if isinstance(part, KernelOp) and part.mapping is not None:
-            operations, cycles = _cost(part, cpu)
-            row.operations += operations
-            row.estimated_cycles = (row.estimated_cycles or 0) + cycles
             row.nests.append(_format_nest(part.mapping.data, part.space().sizes))
-
-
-def _cost(kernel: KernelOp, cpu: Cpu) -> tuple[int, float]:
-    """The scalar operations of a kernel alone, and its estimated cycles."""
-    space = kernel.space()
-    elements, operations = prod(space.parallel.values()), _operations_per_element(space)
-    if not space.reduction:
-        part = Part(space, None, cpu)
-        if part.periods:  # a transform, such as Winograd's, whose elements share most of their arithmetic
-            return elements * min(operations, MAX_WORK), part.alone
-    # The cost model prices only the mappings that it finds.
-    return elements * operations, best_mapping(problem_of(kernel, cpu)).cycles
-
-
-def _operations_per_element(space: Space) -> int:
-    whole = _arithmetic(space.body)
-    if not space.reduction:
-        return whole
-    term = _arithmetic(space.reduction.body)
-    after_reducing = whole - term
-    return (term + 1) * prod(space.reduced.values()) + after_reducing  # the 1 combines a term with the others
-
-
-def _arithmetic(formula: Formula) -> int:
-    return len([node for node in formula.walk() if isinstance(node, Apply) and node.function != "cast"])
 
 
 def _format_nest(mapping: Mapping, sizes: dict[str, int]) -> str:

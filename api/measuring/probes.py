@@ -4,8 +4,9 @@ import ctypes
 import math
 import time
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,28 +41,40 @@ def _library(isa: InstructionSet) -> ctypes.CDLL:
     return open_library(toolchain.link([toolchain.compile("probes.c", source)]))
 
 
-def time_probes(probes: Iterable[Probe], isa: InstructionSet, turns: int) -> dict[Probe, float]:
-    """Each probe's seconds for a unit of its work. They take turns, and the least counts: other programs only add."""
-    sizes = {probe: max(1, round(probe.bytes / GRAIN)) * GRAIN for probe in probes}
-    buffer = allocate(max(sizes.values()) + _SPARE_BYTES)
+def time_probes(probes: Iterable[Probe], isa: InstructionSet, turns: int, threads: int = 1) -> dict[Probe, float]:
+    """Each probe's seconds for a unit of its work. They take turns, and the least counts: other programs only add.
+
+    Threads share out a probe's bytes, and their units are added up.
+    """
+    sizes = {probe: max(1, round(probe.bytes / threads / GRAIN)) * GRAIN for probe in probes}
+    buffer = allocate(threads * max(sizes.values()) + _SPARE_BYTES)
     buffer.view(np.float32)[:] = 1  # Pages that were never written would all be one.
 
-    def run(probe: Probe, rounds: int) -> tuple[float, float]:
-        """The seconds, and the units of work."""
-        function = _library(isa)[probe.function]
+    library = _library(isa)
+
+    def run(probe: Probe, rounds: int, thread: int) -> tuple[float, float, float]:
+        """The start, the end, and the units of work."""
+        function = library[probe.function]
         function.restype = ctypes.c_double
         function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)
-        address, start = buffer.ctypes.data, time.perf_counter()
+        address, start = buffer.ctypes.data + thread * sizes[probe], time.perf_counter()
         units = function(address, sizes[probe], rounds, probe.argument)
-        return time.perf_counter() - start, units
+        return start, time.perf_counter(), units
 
     rounds = dict.fromkeys(sizes, 1)
     least = dict.fromkeys(sizes, math.inf)
-    for _ in range(turns):
-        for probe in sizes:
-            # The first run fills the caches, and tells how many rounds make a turn.
-            while run(probe, rounds[probe])[0] < TURN_SECONDS:
-                rounds[probe] *= 4
-            seconds, units = run(probe, rounds[probe])
-            least[probe] = min(least[probe], seconds / units)
+    with ThreadPoolExecutor(threads) as pool:
+
+        def run_all(probe: Probe) -> tuple[float, float]:
+            """The seconds, and the units of work."""
+            starts, ends, units = zip(*pool.map(partial(run, probe, rounds[probe]), range(threads)), strict=True)
+            return max(ends) - min(starts), sum(units)
+
+        for _ in range(turns):
+            for probe in sizes:
+                # The first run fills the caches, and tells how many rounds make a turn.
+                while (seconds := run_all(probe)[0]) < TURN_SECONDS:
+                    rounds[probe] = math.ceil(rounds[probe] * 1.5 * TURN_SECONDS / seconds)
+                seconds, units = run_all(probe)
+                least[probe] = min(least[probe], seconds / units)
     return least

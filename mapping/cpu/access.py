@@ -24,6 +24,8 @@ class MemoryAccess:
     """Whether it reads a constant that will be laid out to suit the mapping."""
     is_reduced: bool
     """Whether it is made inside the reduction."""
+    positions: tuple[tuple[str, int], ...] | None = None
+    """If an index is looked up in data: the dimensions, with their sizes, on which the indices depend in the end."""
 
     def uses(self, axis: Axis) -> bool:
         return any(name in self.offset.variables for name in axis)
@@ -47,7 +49,18 @@ class MemoryAccess:
         counts = [_values_taken(index, extents) for index in self.indices if index.terms]
         *outer, row = counts or [1]
         is_contiguous = self.is_packable or self._has_short_rows
-        return prod(outer) * round_up(row * self.itemsize, 1 if is_contiguous else CACHE_LINE)
+        spanned = prod(outer) * round_up(row * self._element_bytes, 1 if is_contiguous else CACHE_LINE)
+        return spanned if self.positions is None else min(spanned, self._looked_up_bytes(self.positions, extents))
+
+    def _looked_up_bytes(self, positions: tuple[tuple[str, int], ...], extents: Extents) -> int:
+        """A looked-up index may span its whole axis, but takes only one value at each point of the tile."""
+        row = scattered = 1
+        for name, size in positions:
+            if self.offset.stride(name) == 1:
+                row *= extents.get(name, size)
+            else:
+                scattered *= extents.get(name, size)
+        return scattered * round_up(row * self.itemsize, CACHE_LINE)
 
     def runs(self, extents: Extents) -> float:
         """How many separate stretches of memory a tile touches. A hardware prefetcher starts afresh on each."""
@@ -69,6 +82,14 @@ class MemoryAccess:
             last = self.offset.evaluate(origin | {name: size - 1})
             strides.append((abs(last - first) // (size - 1), name))
         return sorted(strides)
+
+    @cached_property
+    def _element_bytes(self) -> int:
+        """What an element takes of a cache, with the gap to the next, if a slice has no two that are neighbours."""
+        if self.is_reduced:
+            return self.itemsize
+        least_stride = min((abs(self.offset.stride(name) or 1) for name in self.offset.variables), default=1)
+        return min(least_stride * self.itemsize, CACHE_LINE)
 
     @cached_property
     def _has_short_rows(self) -> bool:

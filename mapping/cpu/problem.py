@@ -9,7 +9,7 @@ from ...algebra.index import Atom, Index, Quotient, Remainder, Variable, ravel
 from ...algebra.layout import Layout
 from ...algebra.rounding import ceil_div
 from ...algebra.schedule import Axis
-from ...algebra.space import Apply, Guard, Lookup, Position, Read, Space, dot_factors, reads
+from ...algebra.space import Apply, Guard, Lookup, Position, Read, Space, dot_factors, indices_of, reads
 from ...algebra.streams import streams_of
 from ...algebra.winograd import MAX_PLANES
 from ...targets.cpu import Cpu, DotProduct, InstructionSet
@@ -91,7 +91,8 @@ class Problem:
                 offset, apart = whole, frozenset(list(parallel)[-1:])
             is_packable = is_reduced and is_constant(read.operand) and packed_axes(space, read) is not None
             is_packable = is_packable or read in streamed
-            accesses.append(MemoryAccess(indices, offset, read.dtype.itemsize, is_packable, is_reduced))
+            positions = _positions(read, space, parallel)
+            accesses.append(MemoryAccess(indices, offset, read.dtype.itemsize, is_packable, is_reduced, positions))
         for counted in (node.index.substitute(variables) for node in space.nodes if isinstance(node, Position)):
             accesses.append(MemoryAccess((counted,), counted, 1, is_packable=False, is_reduced=False))
         at, itemsize = tuple(variables[name] for name in parallel), space.body.dtype.itemsize
@@ -212,6 +213,17 @@ def _conditions(space: Space) -> list[Index]:
 
 def _lookups(space: Space) -> list[Lookup]:
     return [node for node in space.nodes if isinstance(node, Lookup)]
+
+
+def _positions(read: Read, space: Space, parallel: dict[str, int]) -> tuple[tuple[str, int], ...] | None:
+    """See `MemoryAccess.positions`."""
+    names = {name for index in read.indices for name in index.variables}
+    lookups = [lookup for lookup in _lookups(space) if lookup.variable in names]
+    if not lookups:
+        return None
+    for lookup in lookups:
+        names |= {name for node in lookup.position.walk() for index in indices_of(node) for name in index.variables}
+    return tuple((name, size) for name, size in (parallel | space.reduced).items() if name in names)
 
 
 def _guarded(space: Space, periods: dict[str, int]) -> frozenset[str]:

@@ -57,7 +57,9 @@ class _Packing:
             axis = names.index(lane)
             panel = self._panel(lane, shape[axis])
             inner.append((axis, panel))
-            is_batched = any(size > 1 and name in self.space.parallel for name, size in zip(names[:axis], shape[:axis], strict=True))
+            is_batched = any(
+                size > 1 and name in self.space.parallel for name, size in zip(names[:axis], shape[:axis], strict=True)
+            )
             if is_batched and (count := self._slices(lane, shape[axis], panel)) > 1:
                 slices[axis] = count
         if (step := self._dimension(Tag.DOT, names)) is not None:

@@ -55,7 +55,11 @@ def run(args: argparse.Namespace) -> None:
     with replacing_file(output) as file:
         file.write(render(report, args.package.resolve().name))
     if args.json:
-        facts = {key: value for key, value in asdict(report).items() if key in ("layers", "edges", "memory", "notes")}
+        facts = {
+            key: value
+            for key, value in asdict(report).items()
+            if key in ("layers", "edges", "memory", "notes", "peaks")
+        }
         print_json({"page": str(output), **facts})
     else:
         print(f"Wrote {output}")

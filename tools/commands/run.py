@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,8 +27,9 @@ if TYPE_CHECKING:
 
     from ...api.inspection.estimates import LayerEstimate
     from ...api.inspection.rtl import RtlRun
+    from ...api.inspection.shares import Profile
     from ...runtime.feeds import Feeds
-    from ...runtime.model import Model, Timing
+    from ...runtime.model import Model
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_threads_option(parser)
     way = parser.add_mutually_exclusive_group()
     way.add_argument(
-        "--profile", action="store_true", help="time each kernel, and count an MLA's traffic, by node name"
+        "--profile", action="store_true", help="time each kernel beside the peaks, and count an MLA's traffic"
     )
     way.add_argument("--interpret", action="store_true", help="use the interpreter instead of the kernels")
     parser.add_argument("--rtl", action="store_true", help="run the MLA stages on the target's RTL, in Verilator")
@@ -83,14 +83,15 @@ def run(args: argparse.Namespace) -> None:
     if args.output:
         write_arrays(args.output, arrays)
     outputs = [_describe(name, array) for name, array in arrays.items()]
-    timings, estimates, in_time = [], [], Figures()
+    profile, estimates, in_time = None, [], Figures()
     if args.profile:
-        timings, estimates, in_time = _profile(model, feeds)
+        profile, estimates, in_time = _profile(model, feeds)
 
     if args.json:
         results: dict[str, Any] = {"outputs": outputs}
-        if args.profile:
-            results["profile"] = [asdict(timing) for timing in timings]
+        if profile:
+            results["profile"] = _launches(profile)
+            results["peaks"] = profile.peaks and asdict(profile.peaks)
         if estimates:
             results["estimates"] = [asdict(row) for row in estimates]
             results |= asdict(in_time)
@@ -103,8 +104,8 @@ def run(args: argparse.Namespace) -> None:
     for output in outputs:
         figures = "".join(f"  {key} {output[key]:.7g}" for key in ("min", "max", "argmax") if key in output)
         print(f"{printable(output['name'])}: {output['dtype']} {output['shape']}{figures}")
-    if timings:
-        _print_profile(timings)
+    if profile and profile.timings:
+        _print_profile(profile)
     if estimates:
         print(f"\n{format_estimates(estimates)}")
     if in_time.by_unit():
@@ -126,17 +127,19 @@ def _run_on_rtl(model: Model, feeds: Feeds, args: argparse.Namespace) -> RtlRun:
     return rtl
 
 
-def _profile(model: Model, feeds: Feeds) -> tuple[list[Timing], list[LayerEstimate], Figures]:
+def _profile(model: Model, feeds: Feeds) -> tuple[Profile, list[LayerEstimate], Figures]:
     """The measured times, and, if the model uses an accelerator, its estimates beside what was counted."""
+    from ...api.inspection.shares import Profile, profile_with_bounds
+
     if not any(stage.backend in ("mla", "ev") for stage in model.manifest.stages):
-        return model.profile(feeds), [], Figures()
+        return profile_with_bounds(model, feeds), [], Figures()
     from ...api.inspection.estimates import counted_estimates, total_figures
     from ...dialects.common.module import target_of
     from ...runtime.interpreter import package_module
 
     # The time that this machine takes to imitate an accelerator is not worth ten runs.
     timings, rows = model.profile(feeds, runs=1), counted_estimates(model, feeds)
-    return timings, rows, total_figures(rows, target_of(package_module(model.package)))
+    return Profile(timings, [None] * len(timings)), rows, total_figures(rows, target_of(package_module(model.package)))
 
 
 def _describe(name: str, array: NDArray[Any]) -> dict[str, Any]:
@@ -152,13 +155,38 @@ def _describe(name: str, array: NDArray[Any]) -> dict[str, Any]:
     return facts
 
 
-def _print_profile(timings: Sequence[Timing]) -> None:
-    total = sum(timing.seconds for timing in timings)
-    kernels = [timing.kernel or "(interpreter)" for timing in timings]
+def _launches(profile: Profile) -> list[dict[str, Any]]:
+    """Each timing, with its shares of the peaks if those are known."""
+    launches: list[dict[str, Any]] = []
+    for timing, bound in zip(profile.timings, profile.bounds, strict=True):
+        launches.append(asdict(timing))
+        if bound and timing.seconds:
+            launches[-1] |= {
+                "arithmetic_share": bound.arithmetic_seconds / timing.seconds,
+                "bandwidth_share": bound.moving_seconds / timing.seconds,
+                "level": bound.level,
+            }
+    return launches
+
+
+def _print_profile(profile: Profile) -> None:
+    launches, total = _launches(profile), sum(timing.seconds for timing in profile.timings)
+    kernels = [timing.kernel or "(interpreter)" for timing in profile.timings]
     width = max(map(len, ["kernel", *kernels]))
-    print(f"\n{'time':>10}  {'share':>6}  stage  {'kernel':{width}}  nodes")
-    for timing, kernel in zip(timings, kernels, strict=True):
-        share = timing.seconds / total if total else 0
-        nodes = some_names(timing.nodes)
-        print(f"{duration(timing.seconds):>10}  {share:6.1%}  {timing.stage:5}  {kernel:{width}}  {nodes}")
+
+    def shares(arithmetic: str = "", bandwidth: str = "", level: str = "") -> str:
+        return f"{arithmetic:>10}  {bandwidth:>9} {level:6}  " if profile.peaks else ""
+
+    print(f"\n{'time':>10}  {'share':>6}  {shares('arithmetic', 'bandwidth', 'of')}stage  {'kernel':{width}}  nodes")
+    for launch, kernel in zip(launches, kernels, strict=True):
+        of_peaks = shares()
+        if "level" in launch:
+            of_peaks = shares(f"{launch['arithmetic_share']:.0%}", f"{launch['bandwidth_share']:.0%}", launch["level"])
+        time = f"{duration(launch['seconds']):>10}  {launch['seconds'] / total if total else 0:6.1%}"
+        print(f"{time}  {of_peaks}{launch['stage']:5}  {kernel:{width}}  {some_names(launch['nodes'])}")
     print(f"{duration(total):>10}  in all")
+    if profile.peaks:
+        least = sum(max(bound.arithmetic_seconds, bound.moving_seconds) for bound in profile.bounds if bound)
+        print(f"{duration(least):>10}  if each kernel reached one of its peaks")
+        print(f"peaks: {profile.peaks}")
+    print_notes([profile.note] if profile.note else [])
