@@ -28,6 +28,8 @@ from .graph.stage import require_same
 
 KEEPS_DENORMALS = "keeps_denormals"
 """A unit attribute on a `graph` op, for which a float32 under 1.2e-38 must not be taken for zero."""
+ZERO_ROWS = "zero_rows"
+"""An attribute of a `graph.conv`: so many of its input's first and last rows are zero, and need not be multiplied."""
 
 
 class KernelOp(IRDLOperation, Executable, ABC):

@@ -1,6 +1,7 @@
 """Take the padding out of convolutions and pools, so that their kernels have no edge cases.
 
-The pad costs little: `assign-layouts` has its producer write straight into the padded buffer.
+The pad costs little: `assign-layouts` has its producer write straight into the padded buffer. A convolution of a
+small image is told of its `zero_rows`, whose products its loops then leave out.
 
     %y = graph.conv %x, %w before [1, 1] after [1, 1]    ->    %p = graph.pad %x before [0, 1, 1, 0] after [0, 1, 1, 0]
                                                                %y = graph.conv %p, %w before [0, 0] after [0, 0]
@@ -16,10 +17,14 @@ from xdsl.passes import ModulePass
 
 from ...algebra.space import identity
 from ...dialects.common.numbers import IntsAttr
-from ...dialects.common.tensors import bounds_of, dtype_of
+from ...dialects.common.tensors import bounds_of, dtype_of, is_open
 from ...dialects.graph import ConvOp, GraphBuilder, PoolOp, TransposeOp, constant_value
+from ...dialects.kernel import ZERO_ROWS
 from ...mapping.cpu.vectors import FEW_CHANNELS
 from ..rewriting import rewrite_compiled_stages, rule
+
+LEAST_SKIPPED_SHARE = 0.04
+"""Leaving out fewer of the products than this does not repay a loop whose count varies."""
 
 
 @rule(ConvOp)
@@ -55,12 +60,28 @@ def _padded_input(op: ConvOp, build: GraphBuilder) -> SSAValue:
     return build.transpose(planes, view.axes.data)
 
 
+def _share_of_zero_rows(op: ConvOp) -> float:
+    """The share of a convolution's products that the padding above and below its image makes zero."""
+    window, weights = op.window, constant_value(op.weights)
+    if weights is None or op.fill_value != 0 or is_open(op.input) or len(window.sizes) < 2 or 0 in op.result_sizes:
+        return 0
+    starts = np.arange(bounds_of(op.result)[1]) * window.strides[0] - window.before[0]
+    rows = np.add.outer(starts, np.arange(window.sizes[0]) * window.dilations[0])
+    is_zero = (rows < 0) | (rows >= bounds_of(op.input)[1])
+    if is_zero.all(1).any() or not np.isfinite(weights).all():
+        return 0  # A loop over no rows at all is not worth providing for.
+    return float(is_zero.mean())
+
+
 @rule(ConvOp)
 def split_conv(op: ConvOp, build: GraphBuilder) -> SSAValue | None:
     if not any(op.before.data + op.after.data):
         return None
     zeros = IntsAttr((0,) * len(op.before.data))
-    return build.add(op.rebuilt([_padded_input(op, build), op.weights], before=zeros, after=zeros))
+    unpadded = op.rebuilt([_padded_input(op, build), op.weights], before=zeros, after=zeros)
+    if _share_of_zero_rows(op) >= LEAST_SKIPPED_SHARE:
+        unpadded.attributes[ZERO_ROWS] = IntsAttr((op.before.data[0], op.after.data[0]))
+    return build.add(unpadded)
 
 
 @rule(PoolOp)

@@ -22,6 +22,7 @@ from .builder import LoopBuilder
 from .elements import Elements, Point, Source
 from .partial_sums import NestedAccumulation
 from .walk import LoopTile, Walker
+from .zero_rows import needed_taps
 
 
 def _over_axes(spans: dict[str, Span], axes: Sequence[Axis]) -> dict[str, Index]:
@@ -55,6 +56,7 @@ class Nest:
         spans.update(zip(space.parallel, region or (), strict=False))
         self.walker = Walker(build, kernel.mapping.data, spans, space.reduced, lanes_of(space, isa))
         dimensions = _over_axes(spans, [step.axis for step in self.walker.loops])
+        self.walker.needed = needed_taps(kernel, self.walker.loops, dimensions)
         self.elements = Elements(build, isa, dict(sources), dimensions, space.origins, kernel.keeps_denormals)
 
     @property

@@ -54,6 +54,16 @@ class LoopTile:
         return Point({axis: span.start for axis, span in self.spans.items()}, self.lanes)
 
 
+@dataclass(frozen=True)
+class Needed:
+    """The part of a reduction's axis that adds anything to a tile's sums."""
+
+    start: Index
+    count: Index
+    least: int
+    """The count that nearly every tile reaches. Prefetches are shared out among so many iterations."""
+
+
 Body = Callable[[LoopTile], None]
 
 
@@ -74,6 +84,8 @@ class Walker:
         """The tile that is the whole space."""
         self.counters: Sequence[Index] = ()
         """The outermost loops' counters, if they come from a block's number."""
+        self.needed: dict[Axis, Callable[[LoopTile], Needed]] = {}
+        """For axes of which some tiles need only a part, how to find that."""
 
     def _collapsed(self, axis: Axis) -> Span:
         """All of an axis, counted from the region's start."""
@@ -149,6 +161,13 @@ class Walker:
             return
         if span.length is not None:
             yield from self._open_iterations(depth, tile)
+            return
+        is_whole = span == self.whole.spans[loop.name] and span.extent > 1
+        if loop.axis in self.needed and loop.tag is Tag.SERIAL and loop.tile == 1 and is_whole:
+            needed = self.needed[loop.axis](tile)
+            with self.build.loop(needed.count, name, most=span.extent) as counter:
+                part = Span(self.build.let(needed.start + counter, span.extent, name), 1)
+                yield tile.narrowed(loop.name, part, counter.at_most(needed.least - 1), needed.least)
             return
         pieces = cut(span.extent, loop.tile, evenly=self._steps_by_register_tiles(depth))
         trips = sum(count for count, _ in pieces)
