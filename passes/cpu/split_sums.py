@@ -1,5 +1,7 @@
 """Add up many floats in two rounds, since one running sum loses a rounding error to each term.
 
+So is the least or the greatest of a whole tensor found, where one running extreme would wait for itself at each step.
+
 %y = graph.reduce %x axes [1, 2] by add   ->   %rows = graph.reduce %x axes [1] by add
                                                %y = graph.reduce %rows axes [2] by add
 """
@@ -15,7 +17,7 @@ from xdsl.passes import ModulePass
 
 from ...algebra.sizes import OpenSize, greatest
 from ...dialects.common.tensors import bounds_of, dtype_of, sizes_of
-from ...dialects.graph import GraphBuilder, Pick, ReduceOp
+from ...dialects.graph import GraphBuilder, Pick, ReduceOp, ReshapeOp, TransposeOp
 from ..rewriting import rewrite_compiled_stages, rule
 
 LONGEST_SUM = 2048
@@ -23,6 +25,8 @@ LONGEST_SUM = 2048
 NARROWEST_VECTOR = 4
 WIDEST_VECTOR = 16
 """The float32 lanes of the widest vector. Rows that are a multiple of this suit every instruction set."""
+SIDE_BY_SIDE = 4
+"""So many vectors of extremes at once hide the latency of each."""
 
 
 def _row_length(size: int) -> int:
@@ -65,9 +69,25 @@ def split_sum(op: ReduceOp, build: GraphBuilder) -> SSAValue | None:
     return build.cast(build.reshape(total, op.result_sizes), dtype)
 
 
+@rule(ReduceOp)
+def split_extreme(op: ReduceOp, build: GraphBuilder) -> SSAValue | None:
+    """For a whole tensor, take the extreme of each column first. The order is free, so it is read as it lies."""
+    if op.by.data not in ("min", "max") or any(size != 1 for size in op.result_sizes):
+        return None
+    x = op.input
+    while isinstance(x.owner, ReshapeOp | TransposeOp):
+        x = x.owner.input
+    shape = bounds_of(x)
+    wide_enough = [axis for axis in range(1, len(shape)) if prod(shape[axis:]) >= SIDE_BY_SIDE * WIDEST_VECTOR]
+    if not wide_enough or prod(shape) <= LONGEST_SUM or prod(shape[: wide_enough[-1]]) == 1:
+        return None
+    columns = build.reduce(x, op.by.data, range(wide_enough[-1]))
+    return build.reshape(build.reduce(columns, op.by.data, range(wide_enough[-1], len(shape))), op.result_sizes)
+
+
 @dataclass(frozen=True)
 class SplitSumsPass(ModulePass):
     name = "split-sums"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_compiled_stages(op, split_sum)
+        rewrite_compiled_stages(op, split_sum, split_extreme)

@@ -88,6 +88,8 @@ class _Packing:
         width = min(self.lanes, next_power_of_two(panel))
         if panel < size and any(box.start % panel != Index() for box in self._boxes(lane)):
             return round_up(size + width - 1, width)  # One panel, in which a vector may start anywhere.
+        if panel < size and panel % width == 0 and prod(self.space.parallel.values()) == size:
+            return width  # A single row waits for memory, which delivers more from several places than from one.
         if panel >= size:
             return round_up(panel, width)  # A dot product reads whole vectors, and others are quicker when aligned.
         return panel

@@ -1,8 +1,10 @@
 import numpy as np
 
 import afe
+from afe.dialects.graph import ReduceOp
 from support import assert_close
 from support.onnx_text import model_of
+from support.pipeline import module_after
 
 
 def test_long_sums_stay_accurate():
@@ -14,3 +16,13 @@ def test_long_sums_stay_accurate():
     model = afe.compile(model_of(nodes, feeds, one=[1], two=[1, 2]))
     sums = [x.sum(tuple(range(1, x.ndim)), np.float64, keepdims=True).astype(np.float32) for x in feeds.values()]
     assert_close(model.run(feeds), sums, 1e-5)
+
+
+def test_a_whole_tensors_extremes_are_found_by_columns():
+    x = np.random.default_rng(0).standard_normal((9, 20, 30), np.float32)
+    model = model_of("t = Transpose(x)  y = ReduceMax(t)  y2 = ReduceMin(x)", {"x": x})
+    assert sum(isinstance(op, ReduceOp) for op in module_after("split-sums", model).walk()) == 4
+    compiled = afe.compile(model)
+    for corner in (0, 9, -9, np.nan):
+        x[-1, -1, -1] = corner
+        np.testing.assert_array_equal(compiled.run({"x": x}), [x.max(keepdims=True), x.min(keepdims=True)])
