@@ -142,6 +142,14 @@ def needed_regions(
     return regions
 
 
+def sliding_axis(box: Sequence[Span], counter: str) -> int | None:
+    """The axis along which a box moves with a counter, if there is just one, and the box is flat before it."""
+    moving = [axis for axis, span in enumerate(box) if counter in span.start.variables]
+    if len(moving) != 1 or any(span.length is not None for span in box):
+        return None
+    return moving[0] if all(span.extent == 1 for span in box[: moving[0]]) else None
+
+
 def tile_layout(shape: Sequence[Size], itemsize: int) -> Layout:
     """The layout of a producer's box: dense, unless planes, or a matrix's rows, would fight over cache sets.
 

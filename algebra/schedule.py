@@ -60,6 +60,8 @@ class Loop:
     """
     across: str = ""
     """The axis of the array that a spatial loop is on."""
+    carries: tuple[int, ...] = ()
+    """Those of the producers that it computes whose halos are kept from one iteration to the next."""
 
     @property
     def name(self) -> str:
@@ -109,6 +111,8 @@ class Mapping:
                 raise MappingError(f"loop {loop.name} is a reduction, so it cannot be threaded")
             if loop.tag is Tag.THREADED and any(outer.tag is not Tag.THREADED for outer in self.loops[:position]):
                 raise MappingError(f"threaded loop {loop.name} must come before the loops that are not threaded")
+            if loop.carries and (loop.tag is not Tag.SERIAL or not set(loop.carries) <= set(loop.computes)):
+                raise MappingError(f"loop {loop.name} can carry only producers that it computes, and only if serial")
             if loop.tag is Tag.VECTOR and position != len(self.loops) - 1:
                 raise MappingError(f"vector loop {loop.name} must be the last loop")
             if loop.tag in (Tag.VECTOR, Tag.DOT) and loop.tile != 1:

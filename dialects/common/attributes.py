@@ -53,6 +53,8 @@ def _format_loop(loop: Loop) -> str:
         words.append(f"holds({', '.join(held)})")
     if loop.computes:
         words.append(f"computes({', '.join(map(str, loop.computes))})")
+    if loop.carries:
+        words.append(f"carries({', '.join(map(str, loop.carries))})")
     if loop.prefetches:
         words.append("prefetches")
     return " ".join(words)
@@ -79,8 +81,9 @@ def _parse_loop(parser: AttrParser) -> Loop:
     across = parser.parse_identifier() if parser.parse_optional_keyword("across") else ""
     holds = parse_list("holds", parse_boundary)
     computes = parse_list("computes", parser.parse_integer)
+    carries = parse_list("carries", parser.parse_integer)
     prefetches = parser.parse_optional_keyword("prefetches") is not None
-    return Loop(tuple(axis), tile, tag, holds, computes, prefetches, across)
+    return Loop(tuple(axis), tile, tag, holds, computes, prefetches, across, carries)
 
 
 @irdl_attr_definition

@@ -1,7 +1,7 @@
 """Computing several iteration spaces a tile at a time, so that what passes between them stays in cache.
 
 The last space is cut into tiles; each tile first computes the boxes that it needs of the others. Boxes overlap where
-a window reaches across tiles, and that overlap is computed again.
+a window reaches across tiles. That overlap, the halo, is computed again, or carried from one tile to the next.
 """
 
 from collections import ChainMap, Counter
@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from math import prod
 
 from ...algebra.index import Index
-from ...algebra.regions import Reach, Span, needed_regions
+from ...algebra.regions import Reach, Span, needed_regions, sliding_axis
 from ...algebra.rounding import ceil_div, round_up
 from ...algebra.space import Read, Space, dot_factors, reads
 from ...targets.cpu import Cpu
 from .access import Extents
 from .problem import periods_of
-from .vectors import lanes_of, work
+from .vectors import FEW_CHANNELS, lanes_of, work
 
 MAX_WORK = 20
 """The slots counted for one vector. Formulas with more are transforms, whose elements share most of their work."""
@@ -25,6 +25,10 @@ BAND_ROWS = (1, 2, 4, 5, 7, 8, 10, 14, 16, 20, 28, 32, 40, 64, 80, 256, 1024)
 SLICE_WIDTHS = (32, 48, 64, 128, 256, 1024, 4096)
 """The extents tried for the last dimension. They keep vectors aligned."""
 LEAST_SLICED_BAND = 4
+BLOCKS_A_THREAD = 2
+"""The fewest strips for each thread, so that one which is delayed can hand some of its work on."""
+REGISTER_AXES = 2
+"""A register tile takes the last two axes: one for its rows, and one for its lanes."""
 ENOUGH_EVEN_TILES = 4
 """The number of tiles that divide their dimension from which on the other tiles are left untried."""
 
@@ -90,6 +94,21 @@ class Part(Reach):
         steps = prod(self.space.reduced.values())
         return vectors * (steps * self._step_work * thinness + self._work) / costs.ports
 
+    def halo_axis(self, box: Sequence[Span], counter: str, tiles: int) -> int | None:
+        """The axis along which the boxes of so many tiles overlap, if a plain loop outside the registers walks it."""
+        axis = sliding_axis(box, counter)
+        if axis is None or self.periods or self.space.extents:
+            return None
+        has_halo = box[axis].extent * tiles > self.shape[axis]
+        inner_axes = sum(span.extent > 1 for span in box[axis + 1 :])
+        return axis if has_halo and inner_axes >= REGISTER_AXES else None
+
+    def saving(self, box: Sequence[int], axis: int, tiles: int) -> float:
+        """The cycles that one of so many tiles saves, if it copies its halo along an axis in place of computing it."""
+        new = [*box[:axis], ceil_div(self.shape[axis], tiles), *box[axis + 1 :]]
+        copying = (prod(box) - prod(new)) * self.itemsize * self._costs.resident_cycles_per_byte
+        return self.arithmetic(box) - self.arithmetic(new) - copying
+
     def read_bytes(self, read: Read, box: Sequence[int]) -> int:
         """The bytes that a box reads of one operand, leaving halos aside."""
         extents = dict(zip(self.space.parallel, box, strict=True))
@@ -117,6 +136,17 @@ def shared_reads(groups: Sequence[Sequence[Part]], cpu: Cpu) -> float:
 
 
 @dataclass(frozen=True)
+class Carry:
+    """Tiles that follow one another in strips, within which halos are kept and not computed again."""
+
+    dimension: str
+    strip: int
+    """The extent of a strip along that dimension."""
+    axes: dict[object, int]
+    """The producers whose halos are kept, and the axis along which each one's box slides."""
+
+
+@dataclass(frozen=True)
 class FusedTiling:
     """One way to cut a kernel with fused producers into tiles, and its estimate."""
 
@@ -127,6 +157,7 @@ class FusedTiling:
     """What one tile needs of each producer."""
     held: int
     """The bytes of the boxes."""
+    carry: Carry | None = None
 
 
 def best_tiling(root: Part, producers: Sequence[Part], cpu: Cpu) -> FusedTiling:
@@ -139,7 +170,7 @@ def best_tiling(root: Part, producers: Sequence[Part], cpu: Cpu) -> FusedTiling:
         candidates = even if len(even) >= ENOUGH_EVEN_TILES else family
         for tile in candidates:
             tiling = tiling_with(root, producers, tile, cpu)
-            found.append(tiling)
+            found += [tiling, *_with_carried_halos(root, producers, tiling, cpu)]
             if tiling.held > max(cpu.l2_bytes, found[0].held):
                 break  # The rest of the family is larger still.
     return min(found, key=lambda tiling: tiling.cycles)
@@ -163,6 +194,8 @@ def _families(root: Part) -> Iterator[list[Extents]]:
     for name, size in dimensions[:-1]:
         period = root.periods.get(name, 1)
         yield [thinnest | {name: rows} for rows in BAND_ROWS if rows < size and rows % period == 0]
+        if len(dimensions) == REGISTER_AXES + 1 and not thinnest and size <= FEW_CHANNELS:
+            continue  # These are the planes of an image, which are made from the same pixels.
         thinnest[name] = min(size, period)
 
     if dimensions:
@@ -187,11 +220,32 @@ def _boxes(root: Part, producers: Sequence[Part], tile: Extents) -> dict[object,
     return needed_regions(root, indices, [(part.result, part) for part in producers])
 
 
+def _with_carried_halos(root: Part, producers: Sequence[Part], tiling: FusedTiling, cpu: Cpu) -> Iterator[FusedTiling]:
+    """The same tiles in strips, as few as keep the threads busy; if any producer has a halo that can be carried."""
+    tile, sizes = tiling.tile, root.space.parallel
+    if cpu.isa.is_microcontroller:  # Carried boxes cannot share their memory.
+        return
+    for name, extent in tile.items():
+        tiles, rest = divmod(sizes[name], extent)
+        axes = {part.result: part.halo_axis(tiling.boxes[part.result], name, tiles) for part in producers}
+        carried = {result: axis for result, axis in axes.items() if axis is not None}
+        others = prod(ceil_div(sizes[other], tile[other]) for other in tile if other != name)
+        least_strips = ceil_div(BLOCKS_A_THREAD * cpu.costs.threads, others)
+        strips = next((count for count in range(least_strips, tiles) if tiles % count == 0), None)
+        if carried and rest == 0 and strips is not None:
+            yield _priced(root, producers, tile, tiling.boxes, Carry(name, sizes[name] // strips, carried), cpu)
+
+
 def tiling_with(root: Part, producers: Sequence[Part], tile: Extents, cpu: Cpu) -> FusedTiling:
     """The cycles and the memory that `root` and its fused producers take with one size of tile."""
+    return _priced(root, producers, tile, _boxes(root, producers, tile), None, cpu)
+
+
+def _priced(
+    root: Part, producers: Sequence[Part], tile: Extents, boxes: dict[object, list[Span]], carry: Carry | None, cpu: Cpu
+) -> FusedTiling:
     costs, sizes = cpu.costs, root.space.parallel
-    tiles = prod(ceil_div(sizes[name], extent) for name, extent in tile.items())
-    boxes = _boxes(root, producers, tile)
+    blocks = tiles = prod(ceil_div(sizes[name], extent) for name, extent in tile.items())
     shapes = [(part, [span.extent for span in boxes[part.result]]) for part in producers]
     held = sum(prod(shape) * part.itemsize for part, shape in shapes)
 
@@ -201,10 +255,15 @@ def tiling_with(root: Part, producers: Sequence[Part], tile: Extents, cpu: Cpu) 
     read_again = max(0, tiles * streamed - needed_once)
     cycles = tiles * sum(part.arithmetic(shape) + costs.fused_tile_cycles for part, shape in shapes)
     cycles += _round_trip_cycles(tiles * held, held, cpu) + _rereading_cycles(read_again, (held + streamed) / 2, cpu)
+    if carry is not None:
+        blocks //= carry.strip // tile[carry.dimension]
+        steps = sizes[carry.dimension] // tile[carry.dimension]
+        carried = [(part, shape) for part, shape in shapes[:-1] if part.result in carry.axes]
+        cycles -= (tiles - blocks) * sum(part.saving(shape, carry.axes[part.result], steps) for part, shape in carried)
 
     # Take the mean of the work on one thread and on several, some of which may be idle at the end.
-    imbalance = round_up(tiles, costs.threads) / tiles
+    imbalance = round_up(blocks, costs.threads) / blocks
     cycles = cycles * (1 + imbalance) / 2
     if any(sizes[name] % extent for name, extent in tile.items()):
         cycles *= 1 + costs.ragged_tile_penalty
-    return FusedTiling(cycles + costs.launch_cycles, tile, boxes, held)
+    return FusedTiling(cycles + costs.launch_cycles, tile, boxes, held, carry)

@@ -51,6 +51,8 @@ class Problem:
     """Extents that a product's register tile must divide, if its lanes lie along that dimension."""
     apart: frozenset[str] = frozenset()
     """Dimensions that an outer loop may cut, so that they do not run on from the one before them."""
+    varying: frozenset[str] = frozenset()
+    """Dimensions whose length varies from tile to tile, so that they are best left to plain loops of their own."""
     streams: int = 0
     """The number of streams that a product's weights lie in, if they do."""
     unpacking_work: float = 0
@@ -150,7 +152,7 @@ class Problem:
 
     def is_seamless(self, outer: str, inner: str) -> bool:
         """Whether two dimensions can be one loop: every access runs on from the end of one row into the next."""
-        if inner in self.apart or not {outer, inner}.isdisjoint((*self.guarded, *dict(self.periods))):
+        if inner in self.apart or not {outer, inner}.isdisjoint((*self.guarded, *self.varying, *dict(self.periods))):
             return False
         for access in self.accesses:
             stride = access.offset.stride(inner)

@@ -158,7 +158,8 @@ def _dot_steps(problem: Problem, lane: Axis, step: Axis) -> int:
 def _row_axes(problem: Problem, lane: Axis) -> list[Axis | None]:
     """The axes along which rows can share their vectors: all such dimensions as one, or the last seamless ones."""
     shared = [factor for factor in problem.factors if factor.uses(lane)]
-    names = tuple(name for name, _ in problem.parallel if not any(factor.uses((name,)) for factor in shared))
+    steady = [name for name, _ in problem.parallel if name not in problem.varying]
+    names = tuple(name for name in steady if not any(factor.uses((name,)) for factor in shared))
     if not names:
         return [None]
     seamless = problem.collapsed(names)[-1]

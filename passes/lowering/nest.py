@@ -5,8 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from math import prod
 
+from xdsl.ir import SSAValue
+
 from ...algebra.index import Index, unravel
-from ...algebra.regions import Span
+from ...algebra.regions import Span, sliding_axis
 from ...algebra.schedule import Axis
 from ...algebra.sizes import Size, as_index, product
 from ...algebra.space import Reduce, reads
@@ -20,9 +22,12 @@ from .accumulate import Accumulation
 from .border import fill_border
 from .builder import LoopBuilder
 from .elements import Elements, Point, Source
+from .halos import carry_halo
 from .partial_sums import NestedAccumulation
 from .walk import LoopTile, Walker
 from .zero_rows import needed_taps
+
+_TRIP = "trip"
 
 
 def _over_axes(spans: dict[str, Span], axes: Sequence[Axis]) -> dict[str, Index]:
@@ -88,40 +93,91 @@ class Nest:
         if depth == len(walker.loops) or walker.is_reduced(depth):
             self._finish(range(depth, len(walker.loops)), tile)
             return
+        if walker.loops[depth].carries:
+            self._descend_with_halos(depth, tile)
+            return
         for inner in walker.iterations(depth, tile):
             self._compute(walker.loops[depth].computes, inner)
             self._descend(depth + 1, inner)
 
-    def _compute(self, numbers: Sequence[int], tile: LoopTile) -> None:
-        """Compute the part of some fused producers that a tile reads."""
-        if not numbers:
-            return
+    def _descend_with_halos(self, depth: int, tile: LoopTile) -> None:
+        """`_descend`, for a loop that carries producers. Their buffers outlive its iterations."""
+        step = self.walker.loops[depth]
+        span = tile.spans[step.name]
+        if span.length is not None or span.extent % step.tile != 0:
+            raise MappingError(f"loop {step.name} carries halos, so its step must divide a fixed extent")
+
+        def boxes_at(trip: Index) -> dict[object, list[Span]]:
+            spans = tile.spans | {step.name: Span(span.start + trip * step.tile, step.tile)}
+            return self._boxes_of(replace(tile, spans=spans))
+
+        carried: dict[KernelOp, tuple[SSAValue, int]] = {}
+        any_boxes = boxes_at(Index.variable(_TRIP, span.extent // step.tile))
+        for producer in (self.kernel.producers[number] for number in step.carries):
+            box = any_boxes[producer.result]
+            if (axis := sliding_axis(box, _TRIP)) is not None:
+                carried[producer] = self._new_buffer(producer, box), axis
+
+        for inner in self.walker.iterations(depth, tile):
+            trip = inner.trips[-1].number
+            boxes, earlier_boxes = boxes_at(trip), boxes_at((trip - 1).at_least(0))
+            for producer in (self.kernel.producers[number] for number in sorted(step.computes)):
+                box = boxes[producer.result]
+                if producer not in carried:
+                    self._compute_box(producer, box)
+                    continue
+                buffer, axis = carried[producer]
+                part = self._holding(buffer, producer, box)
+                shift = box[axis].start - earlier_boxes[producer.result][axis].start
+                self._fill(producer, part, carry_halo(self.build, self.isa, part, box, axis, shift, trip))
+            self._descend(depth + 1, inner)
+
+    def _boxes_of(self, tile: LoopTile) -> dict[object, list[Span]]:
+        """The part of each fused producer that a tile reads."""
         axes = {axis: span.anywhere(axis) for axis, span in tile.spans.items()}
         parallel = {name: self.elements.dimensions[name].substitute(axes) for name in self.space.parallel}
         for axis, band in tile.bands.items():
             parallel[axis[0]] = band.anywhere(axis[0])
             parallel |= {name: Span.whole(self.sizes[name]).anywhere(name) for name in axis[1:]}
-        boxes = self._boxes(parallel)
+        return self._boxes(parallel)
+
+    def _compute(self, numbers: Sequence[int], tile: LoopTile) -> None:
+        """Compute the part of some fused producers that a tile reads."""
+        if not numbers:
+            return
+        boxes = self._boxes_of(tile)
         for number in sorted(numbers):
             producer = self.kernel.producers[number]
-            self.elements.sources[producer.result] = self._compute_box(producer, boxes[producer.result])
+            self._compute_box(producer, boxes[producer.result])
 
-    def _compute_box(self, producer: KernelOp, box: Sequence[Span]) -> Source:
-        """Compute a part of a producer, and its padding, into a new buffer."""
+    def _compute_box(self, producer: KernelOp, box: Sequence[Span]) -> None:
+        """Compute a part of a producer into a new buffer."""
+        box = [self._named(span) for span in box]
+        self._fill(producer, self._holding(self._new_buffer(producer, box), producer, box), box)
+
+    def _new_buffer(self, producer: KernelOp, box: Sequence[Span]) -> SSAValue:
+        """A buffer for a part of a producer, with its padding filled in."""
         layout = producer.box_layout(box)
         buffer = self.build.buffer(
             layout.padded_shape, dtype_of(producer.result), layout, stack_bytes=self.isa.stack_bytes
         )
-        box = [self._named(span) for span in box]
-        origin = tuple(span.start for span in box)
         if (border := producer.border) is not None:
             inside = [Index.of(span.count) for span in box]
             fill_border(self.build, self.isa, buffer, inside, border.before.data, border.after.data, border.fill_value)
+        return buffer
+
+    def _holding(self, buffer: SSAValue, producer: KernelOp, box: Sequence[Span]) -> Source:
+        """A buffer as the place of this part of a producer."""
+        origin = tuple(span.start for span in box)
+        if (border := producer.border) is not None:
             origin = tuple(start - before for start, before in zip(origin, border.before.data, strict=True))
-        part = Source(buffer, layout, origin)
+        return Source(buffer, producer.box_layout(box), origin)
+
+    def _fill(self, producer: KernelOp, part: Source, region: Sequence[Span]) -> None:
+        """Compute a region of a producer, where later loops will read it."""
         with self.build.located(producer.location):
-            Nest(self.build, self.isa, producer, self.elements.sources, part, box).lower()
-        return part
+            Nest(self.build, self.isa, producer, self.elements.sources, part, region).lower()
+        self.elements.sources[producer.result] = part
 
     def _named(self, span: Span) -> Span:
         """The span with a variable for its length, if it is cut short at run time. That keeps later indices simple."""

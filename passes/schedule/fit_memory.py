@@ -84,7 +84,10 @@ class _StageMemory:
                 shape = [sum(parts) for parts in zip(pad.before.data, shape, pad.after.data, strict=True)]
             itemsize = dtype_of(producer.result).itemsize
             if (size := tile_layout(shape, itemsize).span * itemsize) > self.cpu.isa.stack_bytes:
-                lives.append(Life(size, position, max(map(kernels.index, readers_of(producer)))))
+                first, last = position, max(map(kernels.index, readers_of(producer)))
+                if tiling.carry is not None and producer.result in tiling.carry.axes:
+                    first, last = 0, len(kernels) - 1
+                lives.append(Life(size, first, last))
         return _planned_bytes(lives)
 
     def total(self, clusters: Sequence[Cluster]) -> int:

@@ -91,6 +91,9 @@ def _map_tiled(kernel: KernelOp, cpu: Cpu, ranks: dict[KernelOp, int]) -> Mappin
         if producer.mapping is None:
             extents = [span.extent for span in tiling.boxes[producer.result]]
             problem = _problem(producer, part.space, cpu, extents, boxes)
+            if tiling.carry is not None and producer.result in tiling.carry.axes:
+                sliding = list(part.space.parallel)[tiling.carry.axes[producer.result]]
+                problem = replace(problem, varying=frozenset([sliding]))
             mapping = _covering(_map_inside((), problem, ranks.get(producer, 0)), spaces[producer])
             producer.mapping = MappingAttr(_widened(mapping, spaces[producer], problem, is_threaded=False))
 
@@ -98,13 +101,25 @@ def _map_tiled(kernel: KernelOp, cpu: Cpu, ranks: dict[KernelOp, int]) -> Mappin
     problem = _problem(kernel, root.space, cpu, list((root.space.parallel | usual).values()), boxes)
     problem = replace(problem, apart=problem.apart | (tile.keys() - usual.keys()))
     inner = _widened(_map_inside(tile, problem, ranks.get(kernel, 0)), space, problem, is_threaded=False)
-    outer: list[Loop] = []
-    for name, extent in tile.items():
+    return Mapping((*_tile_loops(kernel, tiling, inner), *inner.loops))
+
+
+def _tile_loops(kernel: KernelOp, tiling: FusedTiling, inner: Mapping) -> list[Loop]:
+    """The loops over a kernel's tiles, of which the last computes its producers. `inner` has the loops in a tile."""
+    sizes, carry = kernel.dimensions, tiling.carry
+
+    def loop_by(name: str, extent: int, tag: Tag) -> Loop:
         axis = next((loop.axis for loop in inner.loops if loop.axis[0] == name), (name,))
-        outer.append(Loop(axis, extent * prod(space.parallel[other] for other in axis[1:]), Tag.THREADED))
-    if outer:
-        outer[-1] = replace(outer[-1], computes=tuple(range(len(parts))))
-    return Mapping((*outer, *inner.loops))
+        return Loop(axis, extent * prod(sizes[other] for other in axis[1:]), tag)
+
+    blocks = tiling.tile if carry is None else tiling.tile | {carry.dimension: carry.strip}
+    loops = [loop_by(name, extent, Tag.THREADED) for name, extent in blocks.items()]
+    if carry is not None:
+        carried = tuple(number for number, op in enumerate(kernel.producers) if op.result in carry.axes)
+        loops.append(replace(loop_by(carry.dimension, tiling.tile[carry.dimension], Tag.SERIAL), carries=carried))
+    if loops:
+        loops[-1] = replace(loops[-1], computes=tuple(range(len(kernel.producers))))
+    return loops
 
 
 def fused_mappings(
