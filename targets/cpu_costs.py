@@ -157,7 +157,9 @@ class CpuCosts:
     strassen_loading_share: float = 0.5
     """Loading the enlarged weights may take this share of the arithmetic's time."""
     strassen_cached_factors: float = 3
-    """The size that the seven left factors may have, in sizes of the second cache."""
+    """The size up to which the left factors stay in the caches, in sizes of the second."""
+    strassen_uncached_factor: float = 2
+    """How much longer the sums take if the left factors are larger."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -26,7 +26,7 @@ _ICE_LAKE = CpuCosts(
     resident_cycles_per_byte=0.051,
     l3_cycles_per_byte=0.19,
     memory_cycles_per_byte=0.59,
-    product_l1_bytes_per_cycle=31,
+    product_l1_bytes_per_cycle=16,
     memory_exposed_share=1,
     overlap_exposed_share=0.21,
 )

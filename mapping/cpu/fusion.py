@@ -7,6 +7,7 @@ a window reaches across tiles. That overlap, the halo, is computed again, or car
 from collections import ChainMap, Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 
 from ...algebra.index import Index
@@ -24,6 +25,8 @@ BAND_ROWS = (1, 2, 4, 5, 7, 8, 10, 14, 16, 20, 28, 32, 40, 64, 80, 256, 1024)
 """The extents tried for an outer dimension."""
 SLICE_WIDTHS = (32, 48, 64, 128, 256, 1024, 4096)
 """The extents tried for the last dimension. They keep vectors aligned."""
+TALL_BAND_ROWS = (64, 128, 256, 512)
+"""The most rows tried for a band that is sliced too."""
 LEAST_SLICED_BAND = 4
 BLOCKS_A_THREAD = 2
 """The fewest strips for each thread, so that one which is delayed can hand some of its work on."""
@@ -144,6 +147,8 @@ class Carry:
     """The extent of a strip along that dimension."""
     axes: dict[object, int]
     """The producers whose halos are kept, and the axis along which each one's box slides."""
+    shared: frozenset[object]
+    """The producers of which all tiles of a strip need the same box. It is computed once."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +178,25 @@ def best_tiling(root: Part, producers: Sequence[Part], cpu: Cpu) -> FusedTiling:
             found += [tiling, *_with_carried_halos(root, producers, tiling, cpu)]
             if tiling.held > max(cpu.l2_bytes, found[0].held):
                 break  # The rest of the family is larger still.
+    best = min(found, key=lambda tiling: tiling.cycles)
+    if best.held + root.bytes > cpu.l2_bytes and root.shape:
+        for tile in _blocks_of_a_matrix(root):
+            tiling = tiling_with(root, producers, tile, cpu)
+            found += [tiling, *_with_carried_halos(root, producers, tiling, cpu)]
     return min(found, key=lambda tiling: tiling.cycles)
+
+
+def _blocks_of_a_matrix(root: Part) -> Iterator[Extents]:
+    """Tall bands cut into slices, if the space is a long matrix, or the planes of one."""
+    *outer, last = root.space.parallel
+    lengths = {name: size for name in outer if (size := root.space.parallel[name]) > root.periods.get(name, 1)}
+    if len(lengths) != 1:
+        return
+    ((name, rows),), columns = lengths.items(), root.space.parallel[last]
+    bands = {round_up(ceil_div(rows, ceil_div(rows, most)), root.periods.get(name, 1)) for most in TALL_BAND_ROWS}
+    for band, width in product(sorted(bands), SLICE_WIDTHS):
+        if band < rows and width < columns and columns % width == 0:
+            yield {name: band, last: width}
 
 
 def every_tiling(root: Part, producers: Sequence[Part], cpu: Cpu) -> list[FusedTiling]:
@@ -229,11 +252,17 @@ def _with_carried_halos(root: Part, producers: Sequence[Part], tiling: FusedTili
         tiles, rest = divmod(sizes[name], extent)
         axes = {part.result: part.halo_axis(tiling.boxes[part.result], name, tiles) for part in producers}
         carried = {result: axis for result, axis in axes.items() if axis is not None}
+        shared = frozenset(part.result for part in producers if not _moves(tiling.boxes[part.result], name))
         others = prod(ceil_div(sizes[other], tile[other]) for other in tile if other != name)
         least_strips = ceil_div(BLOCKS_A_THREAD * cpu.costs.threads, others)
         strips = next((count for count in range(least_strips, tiles) if tiles % count == 0), None)
-        if carried and rest == 0 and strips is not None:
-            yield _priced(root, producers, tile, tiling.boxes, Carry(name, sizes[name] // strips, carried), cpu)
+        if (carried or shared) and rest == 0 and strips is not None:
+            carry = Carry(name, sizes[name] // strips, carried, shared)
+            yield _priced(root, producers, tile, tiling.boxes, carry, cpu)
+
+
+def _moves(box: Sequence[Span], counter: str) -> bool:
+    return any(counter in span.start.variables for span in box)
 
 
 def tiling_with(root: Part, producers: Sequence[Part], tile: Extents, cpu: Cpu) -> FusedTiling:
@@ -258,8 +287,12 @@ def _priced(
     if carry is not None:
         blocks //= carry.strip // tile[carry.dimension]
         steps = sizes[carry.dimension] // tile[carry.dimension]
-        carried = [(part, shape) for part, shape in shapes[:-1] if part.result in carry.axes]
-        cycles -= (tiles - blocks) * sum(part.saving(shape, carry.axes[part.result], steps) for part, shape in carried)
+        for part, shape in shapes[:-1]:
+            if part.result in carry.axes:
+                cycles -= (tiles - blocks) * part.saving(shape, carry.axes[part.result], steps)
+            elif part.result in carry.shared:
+                writing = _round_trip_cycles(prod(shape) * part.itemsize, held, cpu) / 2
+                cycles -= (tiles - blocks) * (part.arithmetic(shape) + writing)
 
     # Take the mean of the work on one thread and on several, some of which may be idle at the end.
     imbalance = round_up(blocks, costs.threads) / blocks

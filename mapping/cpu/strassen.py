@@ -1,40 +1,57 @@
-"""Whether Strassen's product is estimated to beat the plain one."""
+"""At how many levels Strassen's product is estimated to beat the plain one."""
 
-from math import prod
+from dataclasses import dataclass
 
-from ...algebra.strassen import BLOCKS, PRODUCTS
+from ...algebra.rounding import ceil_div
+from ...algebra.strassen import BLOCKS, MAX_LEVELS, PRODUCTS
 from ...targets.cpu import Cpu
 from .vectors import FLOAT_BYTES
 
-PLAIN_PRODUCTS = 8
-PANEL_VECTORS = 4
-"""The width of a panel, in vectors. Each half of the result's columns must be whole panels."""
+GROWTH = PRODUCTS / BLOCKS
+"""How much larger the factors and the results of the products are with each level."""
+PANEL_VECTORS = 2
+"""The width of the narrowest good panel, in vectors. Each block's columns must be whole panels."""
 
 
-def is_worthwhile(shape: tuple[int, ...], depth: int, cpu: Cpu) -> bool:
-    """Whether Strassen's product pays for a float32 result of this shape, from constant weights of `depth` rows."""
-    rows, columns = prod(shape[:-1]), shape[-1]
-    lanes, costs = cpu.isa.float_lanes, cpu.costs
-    if not _rows_are_a_sequence(shape):
-        return False
-    halves_evenly = shape[-2] % 2 == 0 and depth % (2 * lanes) == 0 and columns % (2 * PANEL_VECTORS * lanes) == 0
-    if not halves_evenly:
-        return False
-    left_bytes = PRODUCTS * rows * depth * FLOAT_BYTES / BLOCKS
-    if left_bytes > cpu.l2_bytes * costs.strassen_cached_factors:
-        return False  # Their traffic would eat the gain.
+@dataclass(frozen=True)
+class Product:
+    """A batch of float32 matrices, each times the same constant weights."""
 
-    plain_cycles = rows * depth * columns / lanes / costs.ports
-    weight_loading_cycles = PRODUCTS * depth * columns * FLOAT_BYTES / BLOCKS / costs.memory_bytes_per_cycle
-    block_sum_cycles = rows * (depth + 2 * columns) / lanes * costs.strassen_sum_cycles
-    saved_cycles = plain_cycles * (PLAIN_PRODUCTS - PRODUCTS) / PLAIN_PRODUCTS
-    is_compute_bound = weight_loading_cycles < plain_cycles * costs.strassen_loading_share
-    return is_compute_bound and saved_cycles > block_sum_cycles * costs.strassen_margin
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+
+    def splits_evenly(self, levels: int, cpu: Cpu) -> bool:
+        """Whether the blocks are whole vectors deep, and whole panels wide."""
+        lanes = cpu.isa.float_lanes << levels
+        return self.depth % lanes == 0 and self.columns % (PANEL_VECTORS * lanes) == 0
+
+    def arithmetic_cycles(self, levels: int, cpu: Cpu) -> float:
+        side = 2**levels
+        block = self.batch * ceil_div(self.rows, side) * self.depth * self.columns / side**2
+        return PRODUCTS**levels * block / cpu.isa.float_lanes / cpu.costs.ports
+
+    def loading_cycles(self, levels: int, cpu: Cpu) -> float:
+        """Reading the weights from memory."""
+        return GROWTH**levels * self.depth * self.columns * FLOAT_BYTES / cpu.costs.memory_bytes_per_cycle
+
+    def sum_cycles(self, levels: int, cpu: Cpu) -> float:
+        """The sums before and after the products. They wait for the caches, and longer if the factors outgrow them."""
+        costs, rows = cpu.costs, self.batch * self.rows
+        vectors = rows * (self.depth + 2 * self.columns) / cpu.isa.float_lanes * GROWTH ** (levels - 1)
+        left_bytes = GROWTH**levels * rows * self.depth * FLOAT_BYTES
+        are_cached = left_bytes <= cpu.l2_bytes * costs.strassen_cached_factors
+        return vectors * costs.strassen_sum_cycles * (1 if are_cached else costs.strassen_uncached_factor)
 
 
-def _rows_are_a_sequence(shape: tuple[int, ...]) -> bool:
-    """Whether neighbouring rows belong to one sample of a batch. They will share rounding errors and infinities.
-
-    The batch is taken to be the first axis, or a short one after the sequence, as in PyTorch's attention.
-    """
-    return len(shape) >= 3 and shape[-2] >= max(shape[:-2])
+def worthwhile_levels(product: Product, cpu: Cpu) -> list[int]:
+    """The numbers of levels that are estimated to beat the plain product, the quickest first."""
+    costs, plain = cpu.costs, product.arithmetic_cycles(0, cpu)
+    cycles = {
+        levels: product.arithmetic_cycles(levels, cpu) + product.sum_cycles(levels, cpu) * costs.strassen_margin
+        for levels in range(1, MAX_LEVELS + 1)
+        if product.splits_evenly(levels, cpu)
+        and product.loading_cycles(levels, cpu) < plain * costs.strassen_loading_share
+    }
+    return sorted((levels for levels in cycles if cycles[levels] < plain), key=lambda levels: cycles[levels])

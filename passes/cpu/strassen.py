@@ -1,8 +1,9 @@
-"""Multiply by a large constant matrix with an eighth fewer multiplications, where the cost model expects a gain.
+"""Multiply by a large constant matrix with fewer multiplications, where the cost model expects a gain.
 
-The weights grow by three quarters. The result comes with its last axis in two halves, so the elementwise ops that
-follow are done in that shape too, and can join its kernel. The sums are rounded differently, so a product stays as it
-is if a discontinuous reader would notice, or a length is predicted from it.
+That goes for matmuls and pointwise convolutions. Each of up to two levels saves an eighth, and makes the weights three
+quarters larger. The result comes with its last axis in halves or quarters, so the elementwise ops that follow are done
+in that shape too, and can join its kernel. The sums are rounded differently, so a product stays as it is if a
+discontinuous reader would notice, or a length is predicted from it.
 
     %p = graph.matmul %x, %w                %m = graph.matmul (graph.strassen_input %x), %w_combined
     %y = graph.add %p, %bias       ->       %h = graph.add (graph.strassen_output %m), %bias_in_halves
@@ -18,19 +19,31 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from ...algebra.strassen import is_balanced, right_factors
+from ...algebra.strassen import MAX_LEVELS, is_balanced, right_factors
+from ...dialects.common.attributes import buffer_bytes
 from ...dialects.common.module import target_of
-from ...dialects.common.tensors import shape_of, size_of
-from ...dialects.graph import ElementwiseOp, GraphBuilder, MatmulOp, ReshapeOp, constant_value
+from ...dialects.common.tensors import Array, shape_of, size_of
+from ...dialects.graph import (
+    ConstantOp,
+    ContractionOp,
+    ConvOp,
+    ElementwiseOp,
+    GraphBuilder,
+    MatmulOp,
+    ReshapeOp,
+    constant_value,
+)
 from ...dialects.graph.builder import is_streamed
 from ...dialects.graph.strassen import StrassenInputOp, StrassenOutputOp
-from ...mapping.cpu.strassen import is_worthwhile
+from ...mapping.cpu.strassen import Product, worthwhile_levels
 from ..goals import Goal
 from ..rewriting import rewrite_compiled_stages, rule
 from ..simplify.fold import merge_views
 from ..simplify.sensitivity import Sensitivity, sources_of_predicted_lengths
 
 MAX_EPILOGUE_OPS = 16
+LARGE_MODEL_BYTES = 400_000_000
+"""A model with more weights gets one level at most, as two would triple them."""
 
 
 def _is_in_halves(value: SSAValue, depth: int = MAX_EPILOGUE_OPS) -> bool:
@@ -71,6 +84,47 @@ def stay_in_halves(op: ElementwiseOp, build: GraphBuilder) -> SSAValue | None:
     return build.reshape(build.add(op.rebuilt(operands)), op.shape)
 
 
+def _constant_matrix(op: ContractionOp) -> Array | None:
+    """The weights of a matmul or of a pointwise convolution, as a matrix, if they are float32 constants."""
+    weights = constant_value(op.inputs[1])
+    if weights is None or weights.dtype != np.float32 or is_streamed(op.inputs[1]) or weights.size == 0:
+        return None
+    if isinstance(op, MatmulOp):
+        return weights if weights.ndim == 2 else None
+    if isinstance(op, ConvOp) and op.groups.data == 1 and not any(op.before.data + op.after.data):
+        return weights.reshape(weights.shape[-2:]) if prod(weights.shape[:-2]) == 1 else None
+    return None
+
+
+def _samples(op: ContractionOp) -> int | None:
+    """Into how many samples of a batch the result's rows fall, in order; None if neighbours may be of different ones.
+
+    Neighbouring rows will share rounding errors and infinities. A matmul's batch is taken to be its first axis, or a
+    short one after the sequence, as in PyTorch's attention.
+    """
+    if isinstance(op, ConvOp):
+        return op.shape[0]
+    is_sequence = len(op.shape) >= 3 and op.shape[-2] >= max(op.shape[:-2])
+    return prod(op.shape[:-2]) if is_sequence else None
+
+
+def _in_blocks(op: ContractionOp, weights: Array, product: Product, levels: int, build: GraphBuilder) -> SSAValue:
+    """The op as sums of blocks, their products, and sums of those."""
+    x, side = op.inputs[0], 2**levels
+    if isinstance(op, ConvOp):
+        x = build.slice(
+            x, [range(0, size, step) for size, step in zip(shape_of(x), (1, *op.strides.data, 1), strict=True)]
+        )
+    rows = (product.batch, product.rows)
+    if product.batch == 1 or product.rows % side == 0:  # No block then has rows of two samples.
+        rows = (prod(rows),)
+
+    left = build.add(StrassenInputOp(build.reshape(x, (*rows, product.depth)), levels))
+    right = np.expand_dims(right_factors(weights, levels), tuple(range(levels, levels + len(rows) - 1)))
+    sums = StrassenOutputOp(build.matmul(left, build.constant(right)), (*rows, side, product.columns // side))
+    return build.reshape(build.add(sums), op.shape)
+
+
 @dataclass(frozen=True)
 class StrassenPass(ModulePass):
     name = "strassen"
@@ -81,20 +135,20 @@ class StrassenPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         goal, cpu = Goal.named(self.optimize), target_of(op).cpu
         sensitivity, predictors = Sensitivity(), sources_of_predicted_lengths(op)
+        weight_bytes = sum(buffer_bytes(inner.result) for inner in op.walk() if isinstance(inner, ConstantOp))
+        most_levels = MAX_LEVELS if weight_bytes <= LARGE_MODEL_BYTES else 1
 
-        @rule(MatmulOp)
-        def use_strassen(product: MatmulOp, build: GraphBuilder) -> SSAValue | None:
-            x, weights = product.inputs[0], constant_value(product.inputs[1])
-            if weights is None or weights.dtype != np.float32 or weights.ndim != 2 or is_streamed(product.rhs):
+        @rule(ContractionOp)
+        def use_strassen(contraction: ContractionOp, build: GraphBuilder) -> SSAValue | None:
+            weights, samples = _constant_matrix(contraction), _samples(contraction)
+            if weights is None or not samples:
                 return None
-            rows, depth = prod(product.shape[:-1]), len(weights)
-            if not is_worthwhile(product.shape, depth, cpu) or not is_balanced(weights):
+            product = Product(samples, prod(contraction.shape[:-1]) // samples, *weights.shape)
+            worthwhile = (levels for levels in worthwhile_levels(product, cpu) if levels <= most_levels)
+            levels = next((levels for levels in worthwhile if is_balanced(weights, levels)), None)
+            if levels is None or contraction.result in predictors or sensitivity.of(contraction.result):
                 return None
-            if product.result in predictors or sensitivity.of(product.result):
-                return None
-            left_factors = build.add(StrassenInputOp(build.reshape(x, (rows, depth))))
-            products = build.matmul(left_factors, build.constant(right_factors(weights)))
-            return build.reshape(build.add(StrassenOutputOp(products)), product.shape)
+            return _in_blocks(contraction, weights, product, levels, build)
 
         if goal.may_enlarge_weights(cpu.isa) and goal.may_change_rounding:
             rewrite_compiled_stages(op, use_strassen, stay_in_halves, merge_views)

@@ -85,7 +85,7 @@ class _StageMemory:
             itemsize = dtype_of(producer.result).itemsize
             if (size := tile_layout(shape, itemsize).span * itemsize) > self.cpu.isa.stack_bytes:
                 first, last = position, max(map(kernels.index, readers_of(producer)))
-                if tiling.carry is not None and producer.result in tiling.carry.axes:
+                if tiling.carry is not None and producer.result in (*tiling.carry.axes, *tiling.carry.shared):
                     first, last = 0, len(kernels) - 1
                 lives.append(Life(size, first, last))
         return _planned_bytes(lives)

@@ -114,11 +114,14 @@ def _tile_loops(kernel: KernelOp, tiling: FusedTiling, inner: Mapping) -> list[L
 
     blocks = tiling.tile if carry is None else tiling.tile | {carry.dimension: carry.strip}
     loops = [loop_by(name, extent, Tag.THREADED) for name, extent in blocks.items()]
+    numbers = {producer.result: number for number, producer in enumerate(kernel.producers)}
     if carry is not None:
-        carried = tuple(number for number, op in enumerate(kernel.producers) if op.result in carry.axes)
-        loops.append(replace(loop_by(carry.dimension, tiling.tile[carry.dimension], Tag.SERIAL), carries=carried))
-    if loops:
-        loops[-1] = replace(loops[-1], computes=tuple(range(len(kernel.producers))))
+        carried = tuple(number for result, number in numbers.items() if result in carry.axes)
+        computed = tuple(number for result, number in numbers.items() if result not in carry.shared)
+        steps = loop_by(carry.dimension, tiling.tile[carry.dimension], Tag.SERIAL)
+        loops.append(replace(steps, computes=computed, carries=carried))
+    elif loops:
+        loops[-1] = replace(loops[-1], computes=tuple(numbers.values()))
     return loops
 
 
