@@ -120,6 +120,8 @@ class CpuCosts:
     """Starting one kernel's part of a tile."""
     fused_l1_share: float = 0.7
     """The share of the first cache in which intermediate results cost nothing."""
+    fused_product_exposed_share: float = 1
+    """The share of the time for reading a product's operands again, for each tile, that its arithmetic does not hide."""
     resident_cycles_per_byte: float = 0.025
     """Writing a byte and reading it back, if it stays in the second cache."""
     l2_cycles_per_byte: float = 0.08

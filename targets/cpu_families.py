@@ -21,14 +21,17 @@ _ICE_LAKE = CpuCosts(
     div_slots=19,
     l1_bytes_per_cycle=39,
     l2_bytes_per_cycle=11,
-    memory_bytes_per_cycle=4.2,
+    memory_bytes_per_cycle=5,
     l3_size=12,
     resident_cycles_per_byte=0.051,
     l3_cycles_per_byte=0.19,
     memory_cycles_per_byte=0.59,
     product_l1_bytes_per_cycle=16,
     memory_exposed_share=1,
-    overlap_exposed_share=0.21,
+    overlap_exposed_share=0.15,
+    l2_exposed_share=0.45,
+    fused_product_exposed_share=0.4,
+    prefetch_weights_above=0.04,
 )
 """From `afe targets --measure` on a Xeon of that generation. It stands for all of Intel's processors with AVX-512."""
 

@@ -80,7 +80,7 @@ class Estimator:
         cpu, costs, levels = self.cpu, self.costs, self._levels(order)
         prefetching = self._prefetching_depth(levels.loops)
         in_l1 = levels.first_within(cpu.l1_bytes * costs.usable_share)
-        in_l2 = levels.first_within(cpu.l2_bytes * costs.usable_share)
+        in_l2 = levels.first_within(cpu.l2_bytes * costs.usable_share - self._prefetched_bytes(levels, prefetching))
 
         cycles = self.compute + self._partial_sum_cycles(levels) + self._weight_cycles(levels, prefetching)
         cycles += self._filling_cycles(levels, in_l1, costs.l1_bytes_per_cycle, costs.l1_exposed_share)
@@ -177,6 +177,13 @@ class Estimator:
         passes = prod(levels.trips[depth] for depth in range(prefetching) if not weights.uses(levels.loops[depth].axis))
         unavoidable = max(0, loading - self.compute)
         return (max(0, loading - self.compute / passes) - unavoidable) / self._parts_served(weights)
+
+    def _prefetched_bytes(self, levels: _Levels, prefetching: int | None) -> int:
+        """The room that the next iteration's weights take in the second cache."""
+        weights = self._large_weights
+        if weights is None or prefetching is None or self.problem.streams:
+            return 0
+        return levels.footprints[prefetching + 1][self.problem.accesses.index(weights)]
 
     def _parts_served(self, weights: MemoryAccess) -> int:
         """Among how many parts of a space the wait for weights is shared, as they stay cached from one to the next."""

@@ -126,6 +126,11 @@ class Part(Reach):
         """The bytes that a box reads of all operands but the `fused` ones."""
         return sum(self.read_bytes(read, box) for read in self.operands if read.operand not in fused)
 
+    def exposed_rereads(self, box: Sequence[int], tiles: int, fused: Container[object]) -> float:
+        """The bytes that so many boxes read more than the whole does, as far as arithmetic does not hide them."""
+        again = max(0, tiles * self.operand_bytes(box, fused) - self.operand_bytes(self.shape, fused))
+        return again if self._weights is None else again * self._costs.fused_product_exposed_share
+
 
 def shared_reads(groups: Sequence[Sequence[Part]], cpu: Cpu) -> float:
     """The cycles that separate groups spend on reading again what one of them has already read."""
@@ -280,8 +285,7 @@ def _priced(
 
     shapes.append((root, list((sizes | tile).values())))
     streamed = sum(part.operand_bytes(shape, boxes) for part, shape in shapes)
-    needed_once = sum(part.operand_bytes(part.shape, boxes) for part, _ in shapes)
-    read_again = max(0, tiles * streamed - needed_once)
+    read_again = sum(part.exposed_rereads(shape, tiles, boxes) for part, shape in shapes)
     cycles = tiles * sum(part.arithmetic(shape) + costs.fused_tile_cycles for part, shape in shapes)
     cycles += _round_trip_cycles(tiles * held, held, cpu) + _rereading_cycles(read_again, (held + streamed) / 2, cpu)
     if carry is not None:

@@ -6,6 +6,7 @@ apu.kernel mapping [k by 16, m, c, k vector] { graph.matmul %x, %w }
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from math import prod
 
 from xdsl.context import Context
@@ -46,32 +47,32 @@ class _Packing:
     """The bytes of weights that a dot product takes into one sum."""
 
     def layout(self, names: list[str | None], shape: tuple[int, ...], itemsize: int) -> Layout:
-        """Parallel axes, then reduced ones, then a panel's lanes, then the bytes of a dot product.
+        """The blocks that outer loops take, then what is left of the axes, then a panel's lanes, then a dot's bytes.
 
-        A fused producer's slices come before all those, so that the weights are read from first to last.
-        `names` has the dimension that indexes each axis of the weights.
+        So the weights are read from first to last. `names` has the dimension that indexes each of their axes.
         """
         inner: list[tuple[int, int]] = []
-        slices: dict[int, int] = {}
         if (lane := self._dimension(Tag.VECTOR, names)) is not None and lane not in self.space.reduced:
             axis = names.index(lane)
-            panel = self._panel(lane, shape[axis])
-            inner.append((axis, panel))
-            is_batched = any(
-                size > 1 and name in self.space.parallel for name, size in zip(names[:axis], shape[:axis], strict=True)
-            )
-            if is_batched and (count := self._slices(lane, shape[axis], panel)) > 1:
-                slices[axis] = count
+            inner.append((axis, self._panel(lane, shape[axis])))
         if (step := self._dimension(Tag.DOT, names)) is not None:
             axis = names.index(step)
             inner.append((axis, self.group_bytes // itemsize))
 
-        panels = dict(inner)
-        outer = list(slices.items())
+        panels, extents = dict(inner), list(shape)
+        outer: list[tuple[int, int]] = []
+        for name, block in self._blocks(names):
+            axis = names.index(name)
+            if block < extents[axis] and block % panels.get(axis, 1) == 0:
+                if extents[axis] < shape[axis] and extents[axis] % block != 0:
+                    break
+                outer.append((axis, ceil_div(extents[axis], block)))
+                extents[axis] = block
         for axis in sorted(range(len(shape)), key=lambda axis: names[axis] in self.space.reduced):
-            count = ceil_div(shape[axis], panels.get(axis, 1) * slices.get(axis, 1))
-            if count > 1 or axis not in panels:
+            count = ceil_div(extents[axis], panels.get(axis, 1))
+            if count > 1 or (axis not in panels and extents[axis] == shape[axis]):
                 outer.append((axis, count))
+        outer = [(axis, prod(count for _, count in run)) for axis, run in groupby(outer, key=lambda digit: digit[0])]
         layout = Layout.blocked(len(shape), [*outer, *inner])
         if layout.span > MAX_PADDING * prod(shape) and len(inner) < 2:
             return Layout.dense(shape)
@@ -94,12 +95,28 @@ class _Packing:
             return round_up(panel, width)  # A dot product reads whole vectors, and others are quicker when aligned.
         return panel
 
-    def _slices(self, lane: str, size: int, panel: int) -> int:
-        """Into how many equal slices of whole panels a fused producer is cut along its lanes."""
-        boxes = list(self._boxes(lane))
-        width = max((box.extent for box in boxes), default=size)
-        are_aligned = all(box.start % width == Index() for box in boxes)
-        return size // width if are_aligned and size % width == 0 and width % panel == 0 else 1
+    def _blocks(self, names: list[str | None]) -> Iterator[tuple[str, int]]:
+        """The dimensions that are cut, and how finely, from the outside in as far as the loop that prefetches."""
+        depth = next((depth for depth, loop in enumerate(self.mapping.loops[:-1]) if loop.prefetches), None)
+        if depth is None:
+            return
+        for name in (name for name in self.space.parallel if name in names):
+            boxes = list(self._boxes(name))
+            width = max((box.extent for box in boxes), default=self.space.parallel[name])
+            if any(box.start % width != Index() for box in boxes):
+                return
+            yield name, width
+        for loop in self.mapping.loops[: depth + 1]:
+            if not set(loop.axis) <= set(names):
+                continue
+            for position, name in enumerate(loop.axis):
+                later = prod(self.space.sizes[other] for other in loop.axis[position + 1 :])
+                if loop.tile % later == 0:
+                    yield name, loop.tile // later
+                    break
+                if later % loop.tile != 0:
+                    return
+                yield name, 1
 
     def _boxes(self, dimension: str) -> Iterator[Span]:
         """The parts of a fused producer along a dimension."""
