@@ -121,7 +121,9 @@ class CpuCosts:
     fused_l1_share: float = 0.7
     """The share of the first cache in which intermediate results cost nothing."""
     fused_product_exposed_share: float = 1
-    """The share of the time for reading a product's operands again, for each tile, that its arithmetic does not hide."""
+    """The share of the time for reading a product's operands again in each tile that arithmetic does not hide."""
+    fused_run_cycles: float = 40
+    """Starting on each row of a slice of a large tensor, where no product's arithmetic hides the wait."""
     resident_cycles_per_byte: float = 0.025
     """Writing a byte and reading it back, if it stays in the second cache."""
     l2_cycles_per_byte: float = 0.08
@@ -152,16 +154,18 @@ class CpuCosts:
     """How much of the input and output images is read and written without waiting, in sizes of the second cache."""
 
     # Strassen's matrix product
-    strassen_sum_cycles: float = 4
+    strassen_sum_cycles: float = 3.5
     """The cycles for each vector that the sums before and after the products make."""
     strassen_margin: float = 1.2
     """The saved multiplications must take this many times as long as those sums."""
     strassen_loading_share: float = 0.5
     """Loading the enlarged weights may take this share of the arithmetic's time."""
     strassen_cached_factors: float = 3
-    """The size up to which the left factors stay in the caches, in sizes of the second."""
+    """The size up to which the left factors and the products stay in the caches, in sizes of the second."""
     strassen_uncached_factor: float = 2
-    """How much longer the sums take if the left factors are larger."""
+    """How much longer the sums take if those are larger."""
+    strassen_level_factor: float = 1.5
+    """How much more each vector costs at the second level, whose sums spill and whose products are shallow."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -30,8 +30,13 @@ _ICE_LAKE = CpuCosts(
     memory_exposed_share=1,
     overlap_exposed_share=0.15,
     l2_exposed_share=0.45,
-    fused_product_exposed_share=0.4,
+    fused_product_exposed_share=0.7,
+    fused_run_cycles=120,
     prefetch_weights_above=0.04,
+    strassen_sum_cycles=5,
+    strassen_cached_factors=1.5,
+    strassen_uncached_factor=2.5,
+    winograd_transform_cycles=1.1,
 )
 """From `afe targets --measure` on a Xeon of that generation. It stands for all of Intel's processors with AVX-512."""
 

@@ -28,6 +28,8 @@ SLICE_WIDTHS = (32, 48, 64, 128, 256, 1024, 4096)
 TALL_BAND_ROWS = (64, 128, 256, 512)
 """The most rows tried for a band that is sliced too."""
 LEAST_SLICED_BAND = 4
+PREFETCHED_RUN_BYTES = 2048
+"""The length of a row from which on a hardware prefetcher has time to get ahead."""
 BLOCKS_A_THREAD = 2
 """The fewest strips for each thread, so that one which is delayed can hand some of its work on."""
 REGISTER_AXES = 2
@@ -69,6 +71,7 @@ class Part(Reach):
         """One read of each operand."""
 
         self._costs, self._lanes = cpu.costs, lanes_of(space, cpu.isa)
+        self._stays_cached = self.bytes <= cpu.l2_bytes * cpu.costs.resident_share / 2
         self._work = min(work(space.body, cpu.costs) + len(space.reads), MAX_WORK)
         factors = reads(space.reduction.body) if space.reduction else []
         self._weights = factors[-1] if factors else None
@@ -96,6 +99,13 @@ class Part(Reach):
         thinness = 1 + costs.thin_box_rows / rows + costs.thin_box_vectors * self._lanes / columns
         steps = prod(self.space.reduced.values())
         return vectors * (steps * self._step_work * thinness + self._work) / costs.ports
+
+    def scattering(self, box: Sequence[int]) -> float:
+        """The wait for writing a slice of a large result, as no hardware prefetcher follows its short rows."""
+        is_slice = bool(box) and box[-1] < self.shape[-1] and box[-1] * self.itemsize < PREFETCHED_RUN_BYTES
+        if not is_slice or self._weights is not None or self._stays_cached:
+            return 0
+        return prod(box[:-1]) * self._costs.fused_run_cycles
 
     def halo_axis(self, box: Sequence[Span], counter: str, tiles: int) -> int | None:
         """The axis along which the boxes of so many tiles overlap, if a plain loop outside the registers walks it."""
@@ -288,6 +298,7 @@ def _priced(
     read_again = sum(part.exposed_rereads(shape, tiles, boxes) for part, shape in shapes)
     cycles = tiles * sum(part.arithmetic(shape) + costs.fused_tile_cycles for part, shape in shapes)
     cycles += _round_trip_cycles(tiles * held, held, cpu) + _rereading_cycles(read_again, (held + streamed) / 2, cpu)
+    cycles += tiles * root.scattering(shapes[-1][1])
     if carry is not None:
         blocks //= carry.strip // tile[carry.dimension]
         steps = sizes[carry.dimension] // tile[carry.dimension]

@@ -39,10 +39,11 @@ class Product:
     def sum_cycles(self, levels: int, cpu: Cpu) -> float:
         """The sums before and after the products. They wait for the caches, and longer if the factors outgrow them."""
         costs, rows = cpu.costs, self.batch * self.rows
-        vectors = rows * (self.depth + 2 * self.columns) / cpu.isa.float_lanes * GROWTH ** (levels - 1)
-        left_bytes = GROWTH**levels * rows * self.depth * FLOAT_BYTES
-        are_cached = left_bytes <= cpu.l2_bytes * costs.strassen_cached_factors
-        return vectors * costs.strassen_sum_cycles * (1 if are_cached else costs.strassen_uncached_factor)
+        elements = rows * (self.depth + self.columns) * GROWTH**levels
+        cycles = elements / cpu.isa.float_lanes * costs.strassen_sum_cycles
+        if elements * FLOAT_BYTES > cpu.l2_bytes * costs.strassen_cached_factors:
+            cycles *= costs.strassen_uncached_factor
+        return cycles * costs.strassen_level_factor ** (levels - 1)
 
 
 def worthwhile_levels(product: Product, cpu: Cpu) -> list[int]:
