@@ -56,6 +56,7 @@ class Loop:
     """Whether each iteration fetches, a little at a time, the weights that the next one will read.
 
     On the vector loop: whether a register tile asks for its results' memory before it starts on their sums.
+    On an unrolled loop: whether a register tile asks for the rows that the next one along that axis will read.
     On the innermost loop around a register tile: whether weights in streams are fetched a fixed distance ahead.
     """
     across: str = ""

@@ -102,6 +102,8 @@ class CpuCosts:
     """Loading and storing a vector of partial sums that do not stay in the first cache."""
     prefetch_weights_above: float = 0.125
     """Weights are prefetched if they are larger than this, in sizes of the second cache."""
+    prefetch_rows_above: float = 2
+    """A product's rows are prefetched if their tensor is larger than this, in sizes of the second cache."""
     prefetch_results_above: float = 2
     """A product's results are prefetched if they are larger than this, in sizes of the second cache."""
 
@@ -148,6 +150,8 @@ class CpuCosts:
     """How much slower the products of planes are than a direct convolution's products."""
     winograd_transform_cycles: float = 0.8
     """For each transformed vector, and each plane along a tile's longer axis."""
+    winograd_uncached_cycles_per_byte: float = 0.05
+    """Writing and reading back the planes that do not fit the second cache, if the weights do not either."""
     winograd_start_cycles: float = 3000
     """The overhead of three kernels in place of one."""
     winograd_cached_images: float = 8

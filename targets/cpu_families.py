@@ -32,11 +32,14 @@ _ICE_LAKE = CpuCosts(
     l2_exposed_share=0.45,
     fused_product_exposed_share=0.7,
     fused_run_cycles=120,
-    prefetch_weights_above=0.04,
-    strassen_sum_cycles=5,
+    prefetch_weights_above=0.06,
+    prefetch_rows_above=0.4,
+    prefetch_results_above=0.5,
+    strassen_sum_cycles=6.2,
     strassen_cached_factors=1.5,
     strassen_uncached_factor=2.5,
     winograd_transform_cycles=1.1,
+    winograd_uncached_cycles_per_byte=0.2,
 )
 """From `afe targets --measure` on a Xeon of that generation. It stands for all of Intel's processors with AVX-512."""
 

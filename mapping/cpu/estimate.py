@@ -223,11 +223,13 @@ class Estimator:
 
     @cached_property
     def _register_loops(self) -> list[Loop]:
-        """The tile's loops. A product writes a few lines of many rows, which no hardware prefetcher foresees."""
+        """The tile's loops. A product touches a few lines of many rows, which no hardware prefetcher foresees."""
         loops = self.tile.loops()
         is_product = bool(self.problem.reduced) and not self.tile.slides
         if is_product and self.problem.result_bytes > self.cpu.l2_bytes * self.costs.prefetch_results_above:
             loops[-1] = replace(loops[-1], prefetches=True)
+        if is_product and self.problem.rows_bytes > self.cpu.l2_bytes * self.costs.prefetch_rows_above:
+            loops = [replace(loop, prefetches=True) if loop.axis == self.tile.row else loop for loop in loops]
         return loops
 
 

@@ -53,6 +53,8 @@ class Problem:
     """Dimensions that an outer loop may cut, so that they do not run on from the one before them."""
     varying: frozenset[str] = frozenset()
     """Dimensions whose length varies from tile to tile, so that they are best left to plain loops of their own."""
+    rows_bytes: int = 0
+    """The size of the buffer that a reduction's first factor lies in."""
     streams: int = 0
     """The number of streams that a product's weights lie in, if they do."""
     unpacking_work: float = 0
@@ -121,6 +123,7 @@ class Problem:
             parts=tuple(parts.items()),
             panels=frozenset(panels),
             apart=apart,
+            rows_bytes=layout(factors[0].operand).span * factors[0].dtype.itemsize if factors else 0,
             is_packed=is_packed(space.body, cpu.isa),
         )
         if not streamed:

@@ -69,6 +69,11 @@ class Convolution:
         elements = self.images * prod(self.positions) * (self.channels * prod(self.strides) + self.filters)
         uncached_bytes = max(0, elements * self._itemsize - cpu.l2_bytes * costs.winograd_cached_images)
         waiting = uncached_bytes / costs.memory_bytes_per_cycle
+
+        # Weights that outgrow the second cache take all the tiles at once, and so their planes may outgrow it too.
+        if prod(planes) * self.channels * self.filters * plane_itemsize > cpu.l2_bytes:
+            plane_bytes = tiles * prod(planes) * (self.channels + self.filters) * plane_itemsize
+            waiting += max(0, plane_bytes - cpu.l2_bytes) * costs.winograd_uncached_cycles_per_byte
         return products + transforms + waiting + costs.winograd_start_cycles
 
     def _product_cycles(self, rows: int, matrices: int, itemsize: int, cpu: Cpu) -> float:

@@ -22,7 +22,7 @@ from ...targets.cpu import DOT_BYTES, DotProduct
 from .builder import Lanes, value_type
 from .dot import dot_instruction
 from .elements import LANE, Elements, Point
-from .prefetch import prefetch_weights
+from .prefetch import prefetch_rows, prefetch_weights
 from .walk import LoopTile, Walker
 
 INT32 = np.dtype(np.int32)
@@ -253,3 +253,4 @@ class Accumulation:
 
     def _prefetch(self, tile: LoopTile) -> None:
         prefetch_weights(self.reduction, self.walker, self.elements, tile)
+        prefetch_rows(self.reduction, self.walker, self.elements, tile)

@@ -1,4 +1,4 @@
-"""Asking for a product's weights before they are needed."""
+"""Asking for a product's operands before they are needed."""
 
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -42,6 +42,21 @@ def prefetch_weights(reduction: Reduce, walker: Walker, elements: Elements, tile
         following = {ahead.name: Span(part.start + ahead.tile, part.extent)}
         for read in streamed:
             _ask_for_share(elements, read, spans | vector, following, tile.trips[depth + 1 :])
+
+
+def prefetch_rows(reduction: Reduce, walker: Walker, elements: Elements, tile: LoopTile) -> None:
+    """Ask for a share of the next register tile's rows, if the mapping says so and they lie without gaps."""
+    around = len(tile.trips)
+    rows = next((step for step in walker.loops[around:] if step.prefetches and step.tag is Tag.UNROLLED), None)
+    operands = reads(reduction.body)
+    if rows is None or not operands or around < 2 or not walker.is_reduced(around - 1):
+        return
+    spans, steps = tile.trips[-2].spans, walker.loops[around - 1]
+    row_span, offset = spans[rows.name], elements.offset_of(operands[0])
+    if offset.stride(rows.name) is None or _stretch(offset, spans)[1] > row_span.extent * spans[steps.name].extent:
+        return
+    following = {rows.name: Span(row_span.start + row_span.extent, row_span.extent)}
+    _ask_for_share(elements, operands[0], spans, following, tile.trips[-1:])
 
 
 def _vectors(walker: Walker, spans: dict[str, Span]) -> Iterator[dict[str, Span]]:

@@ -18,7 +18,7 @@ from ...algebra.index import Index
 from ...algebra.layout import Layout
 from ...algebra.regions import Span, tiles_of
 from ...algebra.rounding import ceil_div, next_power_of_two, round_up
-from ...algebra.schedule import Mapping, Tag
+from ...algebra.schedule import REGISTER_TAGS, Mapping, Tag
 from ...algebra.space import Space, reads
 from ...dialects.common.attributes import with_layout
 from ...dialects.common.module import target_of
@@ -97,7 +97,8 @@ class _Packing:
 
     def _blocks(self, names: list[str | None]) -> Iterator[tuple[str, int]]:
         """The dimensions that are cut, and how finely, from the outside in as far as the loop that prefetches."""
-        depth = next((depth for depth, loop in enumerate(self.mapping.loops[:-1]) if loop.prefetches), None)
+        outer = [loop for loop in self.mapping.loops if loop.tag not in REGISTER_TAGS]
+        depth = next((depth for depth, loop in enumerate(outer) if loop.prefetches), None)
         if depth is None:
             return
         for name in (name for name in self.space.parallel if name in names):
@@ -106,7 +107,7 @@ class _Packing:
             if any(box.start % width != Index() for box in boxes):
                 return
             yield name, width
-        for loop in self.mapping.loops[: depth + 1]:
+        for loop in outer[: depth + 1]:
             if not set(loop.axis) <= set(names):
                 continue
             for position, name in enumerate(loop.axis):
