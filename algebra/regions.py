@@ -142,6 +142,15 @@ def needed_regions(
     return regions
 
 
+def operand_box(reader: Reach, box: Sequence[Span], operand: object, shape: Sequence[Size]) -> list[Span]:
+    """The box of an operand of this shape that a box of its reader needs."""
+    at = {name: span.anywhere(name) for name, span in zip(reader.space.parallel, box, strict=True)}
+    return [
+        cover([index.substitute(at) for index in reader.indices[operand, axis]], size)
+        for axis, size in enumerate(shape)
+    ]
+
+
 def sliding_axis(box: Sequence[Span], counter: str) -> int | None:
     """The axis along which a box moves with a counter, if there is just one, and the box is flat before it."""
     moving = [axis for axis, span in enumerate(box) if counter in span.start.variables]

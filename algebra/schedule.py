@@ -63,6 +63,8 @@ class Loop:
     """The axis of the array that a spatial loop is on."""
     carries: tuple[int, ...] = ()
     """Those of the producers that it computes whose halos are kept from one iteration to the next."""
+    prefetches_in: int | None = None
+    """The producer, or after them the kernel itself, whose product asks for the tensors of the other parts."""
 
     @property
     def name(self) -> str:

@@ -159,6 +159,11 @@ class KernelOp(IRDLOperation, Executable, ABC):
         is_outer = True
         for depth, loop in enumerate(mapping.loops):
             is_outer = is_outer and loop.axis[0] not in space.reduced and loop.tag is not Tag.VECTOR
+            if loop.prefetches_in is not None:
+                is_part = loop.prefetches_in in (*loop.computes, len(producers))
+                require(
+                    is_part and bool(loop.computes), f"loop {loop.name} can prefetch only in a part that it computes"
+                )
             for number in loop.computes:
                 require(0 <= number < len(producers), f"loop {loop.name} computes producer {number}: there is none")
                 require(is_outer, f"loop {loop.name} cannot compute a producer: it is not outside the reduction")

@@ -57,6 +57,8 @@ def _format_loop(loop: Loop) -> str:
         words.append(f"carries({', '.join(map(str, loop.carries))})")
     if loop.prefetches:
         words.append("prefetches")
+    if loop.prefetches_in is not None:
+        words.append(f"prefetches_in {loop.prefetches_in}")
     return " ".join(words)
 
 
@@ -83,7 +85,8 @@ def _parse_loop(parser: AttrParser) -> Loop:
     computes = parse_list("computes", parser.parse_integer)
     carries = parse_list("carries", parser.parse_integer)
     prefetches = parser.parse_optional_keyword("prefetches") is not None
-    return Loop(tuple(axis), tile, tag, holds, computes, prefetches, across, carries)
+    prefetches_in = parser.parse_integer() if parser.parse_optional_keyword("prefetches_in") else None
+    return Loop(tuple(axis), tile, tag, holds, computes, prefetches, across, carries, prefetches_in)
 
 
 @irdl_attr_definition

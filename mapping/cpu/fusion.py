@@ -56,6 +56,12 @@ def _rereading_cycles(size: float, in_use: float, cpu: Cpu) -> float:
     return _round_trip_cycles(size, in_use, cpu) / 2
 
 
+def _are_rows_and_columns(rows: Read, columns: Read, space: Space) -> bool:
+    """Whether only the second of two factors varies along a space's last dimension."""
+    last = next(reversed(space.parallel), None)
+    return [any(last in index.variables for index in read.indices) for read in (rows, columns)] == [False, True]
+
+
 class Part(Reach):
     """One space, with the estimates that fusion needs of it."""
 
@@ -75,6 +81,8 @@ class Part(Reach):
         self._work = min(work(space.body, cpu.costs) + len(space.reads), MAX_WORK)
         factors = reads(space.reduction.body) if space.reduction else []
         self._weights = factors[-1] if factors else None
+        self.is_product = len(factors) == 2 and _are_rows_and_columns(*factors, space)
+        """Whether it multiplies rows by columns, and so uses what it loads many times."""
         narrow = dot_factors(space.reduction) if space.reduction else None
         self._step_work = cpu.work_per_product(narrow[0].dtype.itemsize) if narrow else 1
 
@@ -315,3 +323,16 @@ def _priced(
     if any(sizes[name] % extent for name, extent in tile.items()):
         cycles *= 1 + costs.ragged_tile_penalty
     return FusedTiling(cycles + costs.launch_cycles, tile, boxes, held, carry)
+
+
+def prefetching_part(parts: Sequence[Part], tiling: FusedTiling, cpu: Cpu) -> int | None:
+    """The number of the largest product among fused parts, if their tensors are so large that it should fetch them."""
+    shared = tiling.carry.shared if tiling.carry is not None else ()
+    products = [number for number, part in enumerate(parts) if part.is_product and part.result not in shared]
+    others = [part for part in parts if not part.is_product]
+    touched = sum(part.operand_bytes(part.shape, tiling.boxes) for part in others)
+    if not parts[-1].is_product:
+        touched += parts[-1].bytes
+    if touched <= cpu.l2_bytes * cpu.costs.prefetch_rows_above:
+        return None
+    return max(products, key=lambda number: parts[number].alone, default=None)

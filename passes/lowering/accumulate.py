@@ -23,7 +23,7 @@ from .builder import Lanes, value_type
 from .dot import dot_instruction
 from .elements import LANE, Elements, Point
 from .prefetch import prefetch_rows, prefetch_weights
-from .walk import LoopTile, Walker
+from .walk import Body, LoopTile, Walker
 
 INT32 = np.dtype(np.int32)
 
@@ -42,8 +42,9 @@ class Sums:
 class Accumulation:
     """Lowers the loops of one reduction. "Sum" stands for any of its kinds: sum, product, maximum or minimum."""
 
-    def __init__(self, reduction: Reduce, walker: Walker, elements: Elements):
-        self.reduction, self.walker, self.elements = reduction, walker, elements
+    def __init__(self, reduction: Reduce, walker: Walker, elements: Elements, before_step: Body | None = None):
+        """`before_step` may add code in front of each register tile's straight code."""
+        self.reduction, self.walker, self.elements, self.before_step = reduction, walker, elements, before_step
         self.build, self.loops, self.width = walker.build, walker.loops, walker.width
 
     def run(self, depths: Sequence[int], tile: LoopTile, result: Formula, finish: Callable[[Point], None]) -> None:
@@ -147,6 +148,8 @@ class Accumulation:
                 self._store(sums, inner, self._accumulated(self._load(sums, inner), inner))
 
         self._prefetch(tile)
+        if self.before_step is not None:
+            self.before_step(tile)
         rest = depth
         for step in self.loops[depth:]:
             if step.tag is not Tag.EXPANDED or tile.spans[step.name].length is not None:

@@ -8,7 +8,7 @@ from math import prod
 from xdsl.ir import SSAValue
 
 from ...algebra.index import Index, unravel
-from ...algebra.regions import Span, sliding_axis
+from ...algebra.regions import Span, cover, sliding_axis
 from ...algebra.schedule import Axis
 from ...algebra.sizes import Size, as_index, product
 from ...algebra.space import Reduce, reads
@@ -24,6 +24,7 @@ from .builder import LoopBuilder
 from .elements import Elements, Point, Source
 from .halos import carry_halo
 from .partial_sums import NestedAccumulation
+from .tile_prefetch import Runs, runs_to_prefetch
 from .walk import LoopTile, Walker
 from .zero_rows import needed_taps
 
@@ -51,7 +52,9 @@ class Nest:
         sources: dict[Hashable, Source],
         target: Source,
         region: Sequence[Span] | None = None,
+        wanted: Sequence[Runs] = (),
     ):
+        """Its register tiles are to prefetch what is `wanted`."""
         if kernel.mapping is None:
             raise MappingError("a kernel has no mapping: run map-loops first")
         self.build, self.isa, self.kernel, self.target = build, isa, kernel, target
@@ -63,6 +66,10 @@ class Nest:
         dimensions = _over_axes(spans, [step.axis for step in self.walker.loops])
         self.walker.needed = needed_taps(kernel, self.walker.loops, dimensions)
         self.elements = Elements(build, isa, dict(sources), dimensions, space.origins, kernel.keeps_denormals)
+        self.wanted = {kernel: wanted}
+        """What the kernel, or one of its producers, is to prefetch in the tile that is being written."""
+        self._outer_trips = 0
+        """How many of the kernel's loops lie around such a tile."""
 
     @property
     def blocks(self) -> Size:
@@ -82,6 +89,8 @@ class Nest:
         placed = {number for step in walker.loops[shared:] for number in step.computes}
 
         def in_block(tile: LoopTile) -> None:
+            if shared:
+                self._plan_prefetches(shared - 1, tile)
             self._compute([number for number in range(len(self.kernel.producers)) if number not in placed], tile)
             self._descend(shared, tile)
 
@@ -97,6 +106,7 @@ class Nest:
             self._descend_with_halos(depth, tile)
             return
         for inner in walker.iterations(depth, tile):
+            self._plan_prefetches(depth, inner)
             self._compute(walker.loops[depth].computes, inner)
             self._descend(depth + 1, inner)
 
@@ -119,6 +129,7 @@ class Nest:
                 carried[producer] = self._new_buffer(producer, box), axis
 
         for inner in self.walker.iterations(depth, tile):
+            self._plan_prefetches(depth, inner)
             trip = inner.trips[-1].number
             boxes, earlier_boxes = boxes_at(trip), boxes_at((trip - 1).at_least(0))
             for producer in (self.kernel.producers[number] for number in sorted(step.computes)):
@@ -133,13 +144,30 @@ class Nest:
             self._descend(depth + 1, inner)
 
     def _boxes_of(self, tile: LoopTile) -> dict[object, list[Span]]:
-        """The part of each fused producer that a tile reads."""
+        """The part of each fused producer that a tile reads, and of the kernel's result that it writes."""
         axes = {axis: span.anywhere(axis) for axis, span in tile.spans.items()}
         parallel = {name: self.elements.dimensions[name].substitute(axes) for name in self.space.parallel}
         for axis, band in tile.bands.items():
             parallel[axis[0]] = band.anywhere(axis[0])
             parallel |= {name: Span.whole(self.sizes[name]).anywhere(name) for name in axis[1:]}
-        return self._boxes(parallel)
+        own = [cover([parallel[name]], self.sizes[name]) for name in self.space.parallel]
+        return self._boxes(parallel) | {self.kernel.result: own}
+
+    def _plan_prefetches(self, depth: int, tile: LoopTile) -> None:
+        """Find what is to be prefetched during a tile, if the loop that picked it asks for that."""
+        step = self.walker.loops[depth]
+        if step.prefetches_in is None or self.space.extents:
+            return
+        span = tile.spans[step.name]
+        following = replace(tile, spans=tile.spans | {step.name: replace(span, start=span.start + span.extent)})
+        boxes = self._boxes_of(tile), self._boxes_of(following)
+        runs = runs_to_prefetch(self.kernel, step.prefetches_in, self.elements.sources, self.target, *boxes)
+        self.wanted = {[*self.kernel.producers, self.kernel][step.prefetches_in]: list(runs)}
+        self._outer_trips = len(tile.trips)
+
+    def _prefetch_wanted(self, tile: LoopTile) -> None:
+        for runs in self.wanted.get(self.kernel, ()):
+            runs.prefetch(self.build, tile.trips[self._outer_trips :])
 
     def _compute(self, numbers: Sequence[int], tile: LoopTile) -> None:
         """Compute the part of some fused producers that a tile reads."""
@@ -176,7 +204,9 @@ class Nest:
     def _fill(self, producer: KernelOp, part: Source, region: Sequence[Span]) -> None:
         """Compute a region of a producer, where later loops will read it."""
         with self.build.located(producer.location):
-            Nest(self.build, self.isa, producer, self.elements.sources, part, region).lower()
+            Nest(
+                self.build, self.isa, producer, self.elements.sources, part, region, self.wanted.get(producer, ())
+            ).lower()
         self.elements.sources[producer.result] = part
 
     def _named(self, span: Span) -> Span:
@@ -206,7 +236,7 @@ class Nest:
     def _accumulation(self, reduction: Reduce) -> Accumulation:
         if (inner := self.space.partial_sum) is not None:
             return NestedAccumulation(reduction, inner, self.walker, self.elements)
-        return Accumulation(reduction, self.walker, self.elements)
+        return Accumulation(reduction, self.walker, self.elements, self._prefetch_wanted)
 
     def _prefetch_results(self, depths: Sequence[int], tile: LoopTile, indices: tuple[Index, ...]) -> None:
         """Ask for the cache lines that the epilogue will write and read, so that they arrive during the reduction."""

@@ -90,7 +90,7 @@ def _ask_for_next_stretch(elements: Elements, read: Read, spans: dict[str, Span]
     takes each from another part of the stretch, since memory delivers more from distant places than from one.
     """
     first, length = _stretch(elements.offset_of(read), spans)
-    numbers, counts = _prefetching_trips(trips)
+    numbers, counts = prefetching_trips(trips)
     line = CACHE_LINE // read.dtype.itemsize
     streams = min(ceil_div(length, prod(counts) * line), MAX_PREFETCHES)
     stream_length = ceil_div(length, streams)
@@ -105,7 +105,7 @@ def _ask_for_share(
     """Ask for a part of what the spans will read once they have moved. The `trips` share that out."""
     offset = elements.offset_of(read)
     (_, length), (first, _) = _stretch(offset, spans), _stretch(offset, spans | moved)
-    numbers, counts = _prefetching_trips(trips)
+    numbers, counts = prefetching_trips(trips)
     share = ceil_div(length, prod(counts))
     _ask(elements, read, first + ravel(numbers, counts) * share, share)
 
@@ -116,7 +116,7 @@ def _ask(elements: Elements, read: Read, first: Index, length: int) -> None:
         build.insert(build.indexed(loop.PrefetchOp, [buffer], first + line))
 
 
-def _prefetching_trips(trips: Sequence[Trip]) -> tuple[list[Index], list[int]]:
+def prefetching_trips(trips: Sequence[Trip]) -> tuple[list[Index], list[int]]:
     """The iteration of each of some loops, and their counts, as far as they share out the prefetches."""
     numbers, counts = [trip.number for trip in trips], [trip.count for trip in trips]
     varying = [position for position, trip in enumerate(trips) if trip.varies]

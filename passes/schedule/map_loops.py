@@ -27,7 +27,7 @@ from ...dialects.common.tensors import is_open, sizes_of
 from ...dialects.graph import ConstantOp
 from ...dialects.kernel import KernelOp
 from ...mapping.cpu.access import Extents
-from ...mapping.cpu.fusion import FusedTiling, Part, best_tiling, tiling_with
+from ...mapping.cpu.fusion import FusedTiling, Part, best_tiling, prefetching_part, tiling_with
 from ...mapping.cpu.open_sizes import best_open_tiling, for_all_sizes, within
 from ...mapping.cpu.problem import Problem
 from ...mapping.cpu.search import best_mapping, candidates, runners_up
@@ -101,7 +101,10 @@ def _map_tiled(kernel: KernelOp, cpu: Cpu, ranks: dict[KernelOp, int]) -> Mappin
     problem = _problem(kernel, root.space, cpu, list((root.space.parallel | usual).values()), boxes)
     problem = replace(problem, apart=problem.apart | (tile.keys() - usual.keys()))
     inner = _widened(_map_inside(tile, problem, ranks.get(kernel, 0)), space, problem, is_threaded=False)
-    return Mapping((*_tile_loops(kernel, tiling, inner), *inner.loops))
+    outer = _tile_loops(kernel, tiling, inner)
+    if outer and not space.extents:
+        outer[-1] = replace(outer[-1], prefetches_in=prefetching_part([*parts.values(), root], tiling, cpu))
+    return Mapping((*outer, *inner.loops))
 
 
 def _tile_loops(kernel: KernelOp, tiling: FusedTiling, inner: Mapping) -> list[Loop]:
