@@ -30,7 +30,7 @@ class Tag(StrEnum):
     EXPANDED = "expanded"
     """Written out by afe, so that the iterations share their common parts, and follow the order of their reads."""
     DOT = "dot"
-    """Four steps of a sum of bytes, or two of words, in one instruction. It comes just before the vector loop."""
+    """Four steps of a sum of bytes, or two of words or floats, in one instruction. It is next to the vector loop."""
     VECTOR = "vector"
     """In the lanes of a vector. Only the last loop can be."""
     SPATIAL = "spatial"

@@ -298,3 +298,16 @@ def dot_factors(reduction: Reduce) -> tuple[Read, Read] | None:
             return None
         case _:
             return None
+
+
+PAIR = 2
+"""The steps of a sum of float products that a `dot` loop takes at a time."""
+
+
+def float_factors(reduction: Reduce) -> tuple[Read, Read] | None:
+    """The two operands of a sum of float32 products."""
+    match reduction:
+        case Reduce(function="add", body=Apply(function="mul", arguments=(Read() as first, Read() as second))):
+            return (first, second) if reduction.dtype == np.float32 else None
+        case _:
+            return None

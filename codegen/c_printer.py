@@ -372,6 +372,16 @@ def _(op: apu.LoadPackedOp, c: CPrinter) -> None:
 
 
 @print_op.register
+def _(op: apu.LoadPairOp, c: CPrinter) -> None:
+    c.reuse(op.result, c.values.load_pair(c.element(op), c.c_type(op.result)), op.buffer)
+
+
+@print_op.register
+def _(op: apu.AddPairsOp, c: CPrinter) -> None:
+    c.define(op.result, c.values.add_pairs(c[op.vector], c.c_type(op.vector), c.c_type(op.result)))
+
+
+@print_op.register
 def _(op: loop.StoreOp, c: CPrinter) -> None:
     stored = op.stored
     type = c.c_type(stored)

@@ -148,6 +148,18 @@ class Values:
         lanes = ", ".join(f"{vector}[{part * type.width + lane}]" for lane in range(type.width))
         return f"({self.name(type)}){{{lanes}}}"
 
+    def load_pair(self, element: str, type: CType) -> str:
+        """Two neighbouring floats in each two lanes: a broadcast of 64 bits."""
+        words = CType(np.dtype(np.uint64), type.width // 2)
+        return f"({self.name(type)}){self.splat(self.in_memory(element, words.lane), words)}"
+
+    def add_pairs(self, vector: str, type: CType, result: CType) -> str:
+        """The sums of each two neighbouring floats: each 64 bits plus their upper half, and narrowed to the lower."""
+        words, narrow = (self.name(CType(np.dtype(kind), result.width)) for kind in (np.uint64, np.uint32))
+        sums = f"({words})(a + ({self.name(type)})(({words})a >> 32))"
+        body = f"return ({self.name(result)})__builtin_convertvector({sums}, {narrow});"
+        return f"{self.helper(f'add_pairs_{type.tag}', result, [type], body)}({vector})"
+
     def apply(self, function: str, arguments: Sequence[str], types: Sequence[CType], result: CType) -> str:
         """An elementwise function or a conversion: one of C's operators, or a call of a helper."""
         type = types[-1]

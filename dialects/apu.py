@@ -10,6 +10,7 @@ from xdsl.ir import Dialect
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, var_operand_def
 
 from ..algebra.sizes import value_at
+from ..algebra.space import PAIR
 from ..targets.backend import Backend
 from ..targets.cpu import DOT_BYTES, DOT_PRODUCTS, LEAST_PACKED_LANES, PACKED_TYPES
 from .common.interfaces import Machine
@@ -84,6 +85,42 @@ class LoadPackedOp(AccessOp):
         count = size_of(self.result) * DOT_BYTES // buffer.itemsize
         groups = buffer[start : start + count].copy().view(np.int32)
         return (groups.reshape(shape_of(self.result)),)
+
+
+@irdl_op_definition
+class LoadPairOp(AccessOp):
+    """Reads two neighbouring floats into each two lanes of a vector."""
+
+    name = "apu.load_pair"
+    result = result_def(VectorType)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return 0, PAIR - 1
+
+    def check(self) -> None:
+        fits = dtype_of(self.buffer) == dtype_of(self.result) == np.float32 and size_of(self.result) >= 2 * PAIR
+        require(fits and self.stride is None and self.first is None, "it fills a vector of four or more f32")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        return (np.resize(operands[0][self.places(operands, PAIR)], size_of(self.result)),)
+
+
+@irdl_op_definition
+class AddPairsOp(LowOp):
+    """Adds each two neighbouring lanes of a vector of floats, into a vector half as long."""
+
+    name = "apu.add_pairs"
+    vector = operand_def(VectorType)
+    result = result_def(VectorType)
+
+    def check(self) -> None:
+        fits = dtype_of(self.vector) == dtype_of(self.result) == np.float32
+        require(fits and size_of(self.vector) == PAIR * size_of(self.result), "it takes f32, and gives half as many")
+
+    def execute(self, machine: Machine, *operands: Any) -> Sequence[Any]:
+        with np.errstate(all="ignore"):
+            return (operands[0][::PAIR] + operands[0][1::PAIR],)
 
 
 class ConvertingAccessOp(AccessOp, ABC):
@@ -200,6 +237,8 @@ Apu = Dialect(
         ParallelOp,
         FlushDenormalsOp,
         LoadPackedOp,
+        LoadPairOp,
+        AddPairsOp,
         LoadWidenedOp,
         StoreNarrowedOp,
         PackOp,

@@ -136,6 +136,8 @@ class CpuCosts:
     """Writing a byte and reading it back, through memory."""
     l3_size: float = 16
     """One core's part of the third cache, in sizes of the second."""
+    halo_copy_cycles: float = 2.5
+    """Moving one vector of a halo that is carried to the next tile, within the first cache."""
     thin_box_rows: float = 2
     """A product over a box takes as long as if the box had this many more rows."""
     thin_box_vectors: float = 0.125

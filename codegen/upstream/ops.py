@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...algebra.index import Atom, Index, Minimum, Product, Quotient, Ratio, Remainder, Variable
 from ...algebra.memory import ALIGNMENT
 from ...algebra.sizes import fixed
+from ...algebra.space import PAIR
 from ...dialects import apu, loop
 from ...dialects.common.locations import escape, node_names
 from ...dialects.common.tensors import dtype_of
@@ -233,6 +234,25 @@ def _(op: loop.HalfOp, to: Translator) -> None:
         lanes = list(range(start, start + type.width))
         text = f"vector.shuffle {vector}, {vector} {lanes} : {vector.type}, {vector.type}"
     to.values[op.result] = Value(to.writer.define(text), type)
+
+
+@translate.register
+def _(op: apu.LoadPairOp, to: Translator) -> None:
+    buffer, type = to.buffers[op.buffer], MlirType.of(op.result)
+    pair_type = MlirType(type.dtype, PAIR)
+    pair = Value(to.writer.define(f"vector.load {buffer}[{to.offset(op)}] : {buffer.type}, {pair_type}"), pair_type)
+    text = f"vector.shuffle {pair}, {pair} {[lane % PAIR for lane in range(type.width)]} : {pair.type}, {pair.type}"
+    to.values[op.result] = Value(to.writer.define(text), type)
+
+
+@translate.register
+def _(op: apu.AddPairsOp, to: Translator) -> None:
+    vector, type = to.values[op.vector], MlirType.of(op.result)
+    lanes = (list(range(start, vector.type.width, PAIR)) for start in range(PAIR))
+    first, second = (
+        to.writer.define(f"vector.shuffle {vector}, {vector} {each} : {vector.type}, {vector.type}") for each in lanes
+    )
+    to.values[op.result] = Value(to.writer.define(f"arith.addf {first}, {second} : {type}"), type)
 
 
 @translate.register

@@ -27,6 +27,7 @@ SLICE_WIDTHS = (32, 48, 64, 128, 256, 1024, 4096)
 """The extents tried for the last dimension. They keep vectors aligned."""
 TALL_BAND_ROWS = (64, 128, 256, 512)
 """The most rows tried for a band that is sliced too."""
+PATCH_ROWS, PATCH_COLUMNS = (1, 2, 4), (14, 16, 20, 24, 28)
 LEAST_SLICED_BAND = 4
 PREFETCHED_RUN_BYTES = 2048
 """The length of a row from which on a hardware prefetcher has time to get ahead."""
@@ -124,10 +125,13 @@ class Part(Reach):
         inner_axes = sum(span.extent > 1 for span in box[axis + 1 :])
         return axis if has_halo and inner_axes >= REGISTER_AXES else None
 
-    def saving(self, box: Sequence[int], axis: int, tiles: int) -> float:
+    def saving(self, box: Sequence[int], axis: int, tiles: int, in_use: int, cpu: Cpu) -> float:
         """The cycles that one of so many tiles saves, if it copies its halo along an axis in place of computing it."""
         new = [*box[:axis], ceil_div(self.shape[axis], tiles), *box[axis + 1 :]]
-        copying = (prod(box) - prod(new)) * self.itemsize * self._costs.resident_cycles_per_byte
+        halo = prod(box) - prod(new)
+        copying = (
+            halo / self._lanes * cpu.costs.halo_copy_cycles + _round_trip_cycles(halo * self.itemsize, in_use, cpu) / 2
+        )
         return self.arithmetic(box) - self.arithmetic(new) - copying
 
     def read_bytes(self, read: Read, box: Sequence[int]) -> int:
@@ -206,7 +210,25 @@ def best_tiling(root: Part, producers: Sequence[Part], cpu: Cpu) -> FusedTiling:
         for tile in _blocks_of_a_matrix(root):
             tiling = tiling_with(root, producers, tile, cpu)
             found += [tiling, *_with_carried_halos(root, producers, tiling, cpu)]
+    if best.held > cpu.l1_bytes and any(len(part.space.reduced) > 1 for part in (*producers, root)):
+        for tile in _patches_of_an_image(root):
+            tiling = tiling_with(root, producers, tile, cpu)
+            if tiling.held > cpu.l1_bytes:
+                break
+            found += [tiling, *_with_carried_halos(root, producers, tiling, cpu)]
     return min(found, key=lambda tiling: tiling.cycles)
+
+
+def _patches_of_an_image(root: Part) -> Iterator[Extents]:
+    """Growing patches of a few rows and columns, if the space is one image. They may fit the first cache."""
+    outer = [(name, size) for name, size in root.space.parallel.items() if size > 1][:-1]
+    if len(outer) != 2 or root.periods:
+        return
+    (down, height), (across, width) = outer
+    patches = [(rows, columns) for rows, columns in product(PATCH_ROWS, PATCH_COLUMNS) if columns < width]
+    for rows, columns in sorted(patches, key=prod):
+        if height % rows == 0 and width % columns == 0:
+            yield {down: rows, across: columns}
 
 
 def _blocks_of_a_matrix(root: Part) -> Iterator[Extents]:
@@ -240,9 +262,9 @@ def _families(root: Part) -> Iterator[list[Extents]]:
     for name, size in dimensions[:-1]:
         period = root.periods.get(name, 1)
         yield [thinnest | {name: rows} for rows in BAND_ROWS if rows < size and rows % period == 0]
-        if len(dimensions) == REGISTER_AXES + 1 and not thinnest and size <= FEW_CHANNELS:
-            continue  # These are the planes of an image, which are made from the same pixels.
-        thinnest[name] = min(size, period)
+        is_few_planes = not thinnest and size <= FEW_CHANNELS and len(dimensions) == REGISTER_AXES + 1
+        if not is_few_planes or root.space.reduction is not None:  # An image's planes are made from the same pixels.
+            thinnest[name] = min(size, period)
 
     if dimensions:
         name, size = dimensions[-1]
@@ -312,7 +334,7 @@ def _priced(
         steps = sizes[carry.dimension] // tile[carry.dimension]
         for part, shape in shapes[:-1]:
             if part.result in carry.axes:
-                cycles -= (tiles - blocks) * part.saving(shape, carry.axes[part.result], steps)
+                cycles -= (tiles - blocks) * part.saving(shape, carry.axes[part.result], steps, held, cpu)
             elif part.result in carry.shared:
                 writing = _round_trip_cycles(prod(shape) * part.itemsize, held, cpu) / 2
                 cycles -= (tiles - blocks) * (part.arithmetic(shape) + writing)

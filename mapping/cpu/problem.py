@@ -9,7 +9,7 @@ from ...algebra.index import Atom, Index, Quotient, Remainder, Variable, ravel
 from ...algebra.layout import Layout
 from ...algebra.rounding import ceil_div
 from ...algebra.schedule import Axis
-from ...algebra.space import Apply, Guard, Lookup, Position, Read, Space, dot_factors, indices_of, reads
+from ...algebra.space import Apply, Guard, Lookup, Position, Read, Space, dot_factors, float_factors, indices_of, reads
 from ...algebra.streams import streams_of
 from ...algebra.winograd import MAX_PLANES
 from ...targets.cpu import Cpu, DotProduct, InstructionSet
@@ -55,6 +55,8 @@ class Problem:
     """Dimensions whose length varies from tile to tile, so that they are best left to plain loops of their own."""
     rows_bytes: int = 0
     """The size of the buffer that a reduction's first factor lies in."""
+    has_float_factors: bool = False
+    """Whether it sums float32 products, which can be taken in pairs."""
     streams: int = 0
     """The number of streams that a product's weights lie in, if they do."""
     unpacking_work: float = 0
@@ -123,6 +125,7 @@ class Problem:
             parts=tuple(parts.items()),
             panels=frozenset(panels),
             apart=apart,
+            has_float_factors=space.reduction is not None and float_factors(space.reduction) is not None,
             rows_bytes=layout(factors[0].operand).span * factors[0].dtype.itemsize if factors else 0,
             is_packed=is_packed(space.body, cpu.isa),
         )

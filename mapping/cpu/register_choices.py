@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from ...algebra.rounding import ceil_div
 from ...algebra.schedule import Axis
+from ...algebra.space import PAIR
 from .problem import Problem
 from .registers import RegisterTile, runs_on
 
 MAX_PRODUCT_VECTORS = 8
 MAX_PRODUCT_ROWS = 16
 MAX_PRODUCT_STEPS = 4
+LEAST_PAIRED_LANES = 8
 MAX_BODY = 56
 """The most multiply-adds in one piece of straight code. More only cost time in the C compiler."""
 MAX_BLOCKED_VECTORS = 4
@@ -39,6 +41,7 @@ def register_tiles(problem: Problem) -> Iterator[RegisterTile]:
             yield RegisterTile(axes, lane, _width(problem, lane))
         elif lane is not None and _is_outer_product(problem, lane):
             yield from _outer_products(problem, lane, reduced)
+            yield from _paired_products(problem, lane, reduced)
         elif lane is not None and (tile := _shared_rows(problem, lane, axes)) is not None:
             yield tile
         elif problem.lanes > 1 or not parallel or lane == parallel[-1]:  # Single lanes are alike along any axis.
@@ -120,6 +123,27 @@ def _outer_products(problem: Problem, lane: Axis, reduced: list[Axis]) -> Iterat
                 if not problem.cpu.isa.hoists_loads:  # There, each further step would need registers of its own.
                     steps = _unrolled_steps(problem.size(step) // dot, rows * vectors)
                 yield RegisterTile(axes, lane, problem.lanes, vectors, row, rows, step, steps, dot)
+
+
+def _paired_products(problem: Problem, lane: Axis, reduced: list[Axis]) -> Iterator[RegisterTile]:
+    """Outer products of half as many lanes, for two steps at a time, if the last vector would be half empty."""
+    inputs, weights = problem.factors
+    step, width = reduced[-1], problem.lanes // PAIR
+    is_cut = any(name in lane for name, _ in problem.panels)
+    if not problem.has_float_factors or problem.lanes < LEAST_PAIRED_LANES or is_cut or inputs.uses(lane):
+        return
+    are_in_pairs = inputs.stride(step) == 1 and problem.sizes[step[-1]] % PAIR == 0 and weights.is_packable
+    if not are_in_pairs or len(lane) > 1 or not 0 < problem.size(lane) % problem.lanes <= width:
+        return
+    vectors = ceil_div(problem.size(lane), width)
+    if vectors > MAX_PRODUCT_VECTORS:
+        return
+    for row in _row_axes(problem, lane):
+        axes = _axes_with_row(problem, row, reduced)
+        rows_that_fit = (problem.registers - 1) // vectors - 1
+        for rows in range(1, min(rows_that_fit, _most_rows(problem, row)) + 1) if lane in axes else ():
+            steps = _unrolled_steps(problem.size(step) // PAIR, rows * vectors)
+            yield RegisterTile(axes, lane, width, vectors, row, rows, step, steps, PAIR)
 
 
 def _is_streamed_along(problem: Problem, lane: Axis) -> bool:

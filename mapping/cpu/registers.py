@@ -18,6 +18,8 @@ from .access import MemoryAccess
 from .problem import Problem
 
 WORDS_IN_A_DOT = 2
+PAIR_SUM_SLOTS = 5
+"""Adding the two sums of each float result, and closing the gaps."""
 INTERLEAVING_SLOTS = 2
 """A vector's share of the shuffles and stores that follow a pack of vectors whose lanes take turns."""
 
@@ -122,7 +124,8 @@ def _body_cycles(problem: Problem, tile: RegisterTile, rows: int, vectors: int) 
     cycles += loads * costs.load_drag_cycles
     if problem.cpu.isa.hoists_loads:
         cycles += _spills(problem, tile, rows, vectors) * costs.spill_cycles
-    is_too_wide = vectors > rows and tile.dot != WORDS_IN_A_DOT  # Products of words do not mind.
+    has_words = problem.dot is not None and tile.dot == WORDS_IN_A_DOT
+    is_too_wide = vectors > rows and not has_words  # Products of words do not mind.
     if not tile.slides and (vectors == 1 or is_too_wide):
         cycles *= costs.lopsided_factor
     return cycles
@@ -159,6 +162,8 @@ def _finishing_slots(problem: Problem, tile: RegisterTile) -> float:
         slots *= tile.width  # The lanes go different ways, and so one at a time.
     if tile.lane and problem.is_reduced(tile.lane):
         slots += problem.cpu.costs.lane_sum_slots
+    if problem.has_float_factors and tile.dot > 1:
+        slots += PAIR_SUM_SLOTS
     return slots
 
 

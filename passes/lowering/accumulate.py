@@ -42,6 +42,9 @@ class Sums:
 class Accumulation:
     """Lowers the loops of one reduction. "Sum" stands for any of its kinds: sum, product, maximum or minimum."""
 
+    sums_per_result = 1
+    """The neighbouring lanes that each result takes while it is summed."""
+
     def __init__(self, reduction: Reduce, walker: Walker, elements: Elements, before_step: Body | None = None):
         """`before_step` may add code in front of each register tile's straight code."""
         self.reduction, self.walker, self.elements, self.before_step = reduction, walker, elements, before_step
@@ -102,7 +105,10 @@ class Accumulation:
         elif self.width > 1:
             shape[-1] = round_up(shape[-1], self.width)
             is_aligned = all(step.tile % self.width == 0 for step in loops[:-1] if step.name == axes[-1])
-        sums = Sums(self.build.buffer(shape, dtype or self.reduction.dtype, name="sums"), ravel(at, shape), is_aligned)
+        offset = ravel(at, shape) * self.sums_per_result
+        if self.sums_per_result > 1:
+            shape = [*shape, self.sums_per_result]
+        sums = Sums(self.build.buffer(shape, dtype or self.reduction.dtype, name="sums"), offset, is_aligned)
         self.walker.walk(parallel, tile, lambda inner: self._store(sums, inner, initial(inner)))
         return sums
 
@@ -110,7 +116,7 @@ class Accumulation:
         """The buffer, offset and lanes of an innermost tile's accumulators."""
         lanes = Lanes(self.width, self.width) if sums.has_whole_vectors else tile.lanes
         first, _ = tile.point().split(sums.offset)
-        return sums.buffer, first, lanes
+        return sums.buffer, first, lanes.times(self.sums_per_result)
 
     def _load(self, sums: Sums, tile: LoopTile) -> SSAValue:
         return self.build.load(*self._place(sums, tile))

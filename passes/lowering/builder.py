@@ -44,6 +44,10 @@ class Lanes:
     def are_partial(self) -> bool:
         return self.count < self.width or self.length is not None
 
+    def times(self, factor: int) -> "Lanes":
+        """The vector that has so many neighbouring lanes for each of these."""
+        return Lanes(self.width * factor, self.count * factor, None if self.length is None else self.length * factor)
+
 
 SCALAR = Lanes()
 

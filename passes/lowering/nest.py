@@ -9,9 +9,9 @@ from xdsl.ir import SSAValue
 
 from ...algebra.index import Index, unravel
 from ...algebra.regions import Span, cover, sliding_axis
-from ...algebra.schedule import Axis
+from ...algebra.schedule import Axis, Tag
 from ...algebra.sizes import Size, as_index, product
-from ...algebra.space import Reduce, reads
+from ...algebra.space import Reduce, float_factors, reads
 from ...dialects import loop
 from ...dialects.common.tensors import dtype_of
 from ...dialects.kernel import KernelOp
@@ -23,6 +23,7 @@ from .border import fill_border
 from .builder import LoopBuilder
 from .elements import Elements, Point, Source
 from .halos import carry_halo
+from .pairs import PairedAccumulation
 from .partial_sums import NestedAccumulation
 from .tile_prefetch import Runs, runs_to_prefetch
 from .walk import LoopTile, Walker
@@ -236,7 +237,10 @@ class Nest:
     def _accumulation(self, reduction: Reduce) -> Accumulation:
         if (inner := self.space.partial_sum) is not None:
             return NestedAccumulation(reduction, inner, self.walker, self.elements)
-        return Accumulation(reduction, self.walker, self.elements, self._prefetch_wanted)
+        has_dot = any(step.tag is Tag.DOT for step in self.walker.loops)
+        is_paired = has_dot and float_factors(reduction) and not self.walker.is_reduced(len(self.walker.loops) - 1)
+        kind = PairedAccumulation if is_paired else Accumulation
+        return kind(reduction, self.walker, self.elements, self._prefetch_wanted)
 
     def _prefetch_results(self, depths: Sequence[int], tile: LoopTile, indices: tuple[Index, ...]) -> None:
         """Ask for the cache lines that the epilogue will write and read, so that they arrive during the reduction."""

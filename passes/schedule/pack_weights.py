@@ -19,7 +19,7 @@ from ...algebra.layout import Layout
 from ...algebra.regions import Span, tiles_of
 from ...algebra.rounding import ceil_div, next_power_of_two, round_up
 from ...algebra.schedule import REGISTER_TAGS, Mapping, Tag
-from ...algebra.space import Space, reads
+from ...algebra.space import PAIR, Space, float_factors, reads
 from ...dialects.common.attributes import with_layout
 from ...dialects.common.module import target_of
 from ...dialects.common.tensors import shape_of
@@ -57,7 +57,8 @@ class _Packing:
             inner.append((axis, self._panel(lane, shape[axis])))
         if (step := self._dimension(Tag.DOT, names)) is not None:
             axis = names.index(step)
-            inner.append((axis, self.group_bytes // itemsize))
+            is_float = self.space.reduction is not None and float_factors(self.space.reduction) is not None
+            inner.append((axis, PAIR if is_float else self.group_bytes // itemsize))
 
         panels, extents = dict(inner), list(shape)
         outer: list[tuple[int, int]] = []
@@ -86,7 +87,7 @@ class _Packing:
         """How many weights along the lanes lie side by side: a register tile's, if tiles start at multiples of that."""
         loops = zip(self.mapping.loops, self.mapping.spans(self.space.sizes), strict=True)
         panel = max(span for loop, span in loops if loop.axis[-1] == lane and loop.tag in (Tag.UNROLLED, Tag.VECTOR))
-        width = min(self.lanes, next_power_of_two(panel))
+        width = min(self.lanes, next_power_of_two(self.mapping.spans(self.space.sizes)[-1]))
         if panel < size and any(box.start % panel != Index() for box in self._boxes(lane)):
             return round_up(size + width - 1, width)  # One panel, in which a vector may start anywhere.
         if panel < size and panel % width == 0 and prod(self.space.parallel.values()) == size:
