@@ -62,7 +62,7 @@ class Loop:
     across: str = ""
     """The axis of the array that a spatial loop is on."""
     carries: tuple[int, ...] = ()
-    """Those of the producers that it computes whose halos are kept from one iteration to the next."""
+    """Those of the producers that it computes whose halos it keeps for the next iteration, if its tiles are equal."""
     prefetches_in: int | None = None
     """The producer, or after them the kernel itself, whose product asks for the tensors of the other parts."""
 

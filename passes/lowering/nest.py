@@ -103,20 +103,20 @@ class Nest:
         if depth == len(walker.loops) or walker.is_reduced(depth):
             self._finish(range(depth, len(walker.loops)), tile)
             return
-        if walker.loops[depth].carries:
+        step = walker.loops[depth]
+        span = tile.spans[step.name]
+        if step.carries and span.length is None and span.extent % step.tile == 0:
             self._descend_with_halos(depth, tile)
             return
         for inner in walker.iterations(depth, tile):
             self._plan_prefetches(depth, inner)
-            self._compute(walker.loops[depth].computes, inner)
+            self._compute(step.computes, inner)
             self._descend(depth + 1, inner)
 
     def _descend_with_halos(self, depth: int, tile: LoopTile) -> None:
-        """`_descend`, for a loop that carries producers. Their buffers outlive its iterations."""
+        """`_descend`, for a loop of equal tiles that carries producers. Their buffers outlive its iterations."""
         step = self.walker.loops[depth]
         span = tile.spans[step.name]
-        if span.length is not None or span.extent % step.tile != 0:
-            raise MappingError(f"loop {step.name} carries halos, so its step must divide a fixed extent")
 
         def boxes_at(trip: Index) -> dict[object, list[Span]]:
             spans = tile.spans | {step.name: Span(span.start + trip * step.tile, step.tile)}

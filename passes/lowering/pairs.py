@@ -43,7 +43,7 @@ class PairedAccumulation(Accumulation):
         return self.build.apply("fma", pair, self.build.load(source.buffer, packed, Lanes(width, width)), sum)
 
     def _accumulated_singly(self, sum: SSAValue, tile: LoopTile, axis: str) -> SSAValue:
-        """One step after another, into the first of each two sums: the fallback for factors that do not lie in pairs."""
+        """One step after another, into the first of each two sums: for factors that do not lie in pairs."""
         build, span = self.build, tile.spans[axis]
         both, firsts = Lanes(PAIR * self.width, PAIR * self.width), Lanes(self.width, self.width)
         lanes = build.buffer([both.width], dtype_of(sum), name="lanes")

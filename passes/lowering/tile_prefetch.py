@@ -1,7 +1,7 @@
 """Asking for the tensors of a fused kernel during its largest product, so that its other parts need not wait for them.
 
-A depthwise layer or a transform does too little arithmetic to hide its reads and writes, and a product leaves the memory
-idle. So the product asks for what the parts after it will touch in this tile, and those before it in the next.
+A depthwise layer or a transform does too little arithmetic to hide its reads and writes, and a product leaves the
+memory idle. So the product asks for what the parts after it will touch in this tile, and those before it in the next.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence

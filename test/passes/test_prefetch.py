@@ -9,7 +9,7 @@ from afe.runtime.interpreter import interpret
 from afe.targets.cpu import CACHE_LINE
 from support.few_bits import Product
 from support.onnx_text import model_of, normal
-from support.pipeline import kernels_of, module_after, nest
+from support.pipeline import kernels_of, mapping, module_after, nest
 
 
 @pytest.fixture
@@ -60,3 +60,35 @@ def test_a_fused_producer_fetches_the_weights_of_its_own_tile(share_fetched):
     producer.mapping = MappingAttr(Mapping((Loop(k, 16, prefetches=True), Loop(m), Loop(c), *tile)))
     root.mapping = MappingAttr(Mapping((Loop(columns, 32, computes=(0,)), Loop(columns), Loop(("r0",)))))
     assert share_fetched(module, x) == pytest.approx(7 / 8)
+
+
+def mapped(model, *texts, nested=False):
+    module = module_after("fuse", model, "avx2")
+    kernels = kernels_of(module)
+    if nested:
+        nest(kernels)
+    for kernel, text in zip(kernels, texts, strict=True):
+        kernel.mapping = mapping(text)
+    return module
+
+
+def test_weights_lie_in_the_order_of_slices_and_of_a_split_reduction(share_fetched):
+    """Each of two slices has three planes of two blocks of two panels. Only the very first comes unasked."""
+    x = normal(3, 2, 8)
+    model = model_of("p = MatMul(x, w) y = ReduceSum(p, first)", {"x": x}, w=normal(3, 8, 64), first=[0])
+    product = "[b0, c by 4, k by 16 prefetches, m, c, k by 8 unrolled, k vector]"
+    module = mapped(model, product, "[d2 by 32 computes(0), d1, d2, r0]", nested=True)
+    assert share_fetched(module, x) == pytest.approx(23 / 24)
+
+
+def test_a_register_tile_fetches_the_rows_of_the_next(share_fetched):
+    x = normal(8, 32)
+    model = model_of("y = MatMul(x, w)", {"x": x}, w=normal(32, 8))
+    assert share_fetched(mapped(model, "[m by 2, c, m unrolled prefetches, k vector]"), x) == pytest.approx(3 / 4)
+
+
+def test_a_product_fetches_what_the_part_before_it_reads_in_the_next_tile(share_fetched):
+    x = normal(8, 32)
+    model = model_of("r = Relu(x) y = MatMul(r, w)", {"x": x}, w=normal(32, 8))
+    module = mapped(model, "[d0, d1]", "[m by 2 computes(0) prefetches_in 1, m, c, k vector]", nested=True)
+    assert share_fetched(module, x) == pytest.approx(3 / 4)

@@ -2,13 +2,15 @@
 
 from math import prod
 
+from xdsl.parser import Parser
+
 from afe.algebra.schedule import Loop, Mapping, Tag
 from afe.api.compiler import read_model, run_passes
 from afe.dialects.common.attributes import MappingAttr
 from afe.dialects.common.module import set_target
 from afe.dialects.graph import PadOp
 from afe.dialects.kernel import KernelOp
-from afe.dialects.text import verify
+from afe.dialects.text import make_context, verify
 from afe.passes.pipeline import PASSES
 from afe.targets.target import load_target
 
@@ -36,6 +38,10 @@ def nest(kernels):
         for op in (producer, *(use.operation for use in producer.result.uses if isinstance(use.operation, PadOp))):
             op.detach()
             root.body.block.insert_op_before(op, first)
+
+
+def mapping(text):
+    return MappingAttr(MappingAttr.parse_bare(Parser(make_context(), text)))
 
 
 def _random_axes(random, names):
@@ -74,6 +80,9 @@ def random_mapping(random, space, producers=0):
     if outer := min(outer, end, 3):
         for number, depth in enumerate(sorted(random.integers(outer, size=producers))):
             loops[depth]["computes"] = (*loops[depth].get("computes", ()), number)
+        for loop in (loop for loop in loops if "computes" in loop):
+            loop["carries"] = () if "tag" in loop else loop["computes"]
+            loop["prefetches_in"] = loop["computes"][0]
     return Mapping(tuple(Loop(**loop) for loop in loops))
 
 
