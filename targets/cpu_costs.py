@@ -82,6 +82,8 @@ class CpuCosts:
     """The share of the first cache's filling time that no amount of arithmetic hides."""
     product_l1_bytes_per_cycle: float = 20
     """How fast the first cache is filled without slowing a product that keeps the multipliers busy."""
+    integer_l1_bytes_per_cycle: float = 20
+    """The same for a product of narrow integers."""
     product_l1_exposed_share: float = 0.5
     """The share of any further filling that the product waits for."""
     l2_exposed_share: float = 0.22
@@ -150,6 +152,8 @@ class CpuCosts:
     """Arithmetic and the loading of weights overlap, but for this share of the shorter of the two."""
     winograd_product_factor: float = 1.05
     """How much slower the products of planes are than a direct convolution's products."""
+    winograd_word_factor: float = 1
+    """How much slower still they are in 16-bit integers, beside a direct convolution of bytes."""
     winograd_transform_cycles: float = 0.8
     """For each transformed vector, and each plane along a tile's longer axis."""
     winograd_uncached_cycles_per_byte: float = 0.05

@@ -39,6 +39,7 @@ _ICE_LAKE = CpuCosts(
     strassen_sum_cycles=5,
     strassen_cached_factors=1.5,
     strassen_uncached_factor=2.5,
+    winograd_word_factor=1.15,
     winograd_transform_cycles=1.1,
     winograd_uncached_cycles_per_byte=0.2,
 )

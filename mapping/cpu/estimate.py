@@ -125,7 +125,10 @@ class Estimator:
         """The wait of a product whose tile has too few rows for the vectors that it reads from the second cache."""
         if self.tile.slides or self.tile.rows == 1:
             return 0
-        streaming = levels.bytes_entering(held) / self.costs.product_l1_bytes_per_cycle
+        rate = self.costs.product_l1_bytes_per_cycle
+        if self.problem.dot is not None and not self.problem.has_float_factors:
+            rate = self.costs.integer_l1_bytes_per_cycle
+        streaming = levels.bytes_entering(held) / rate
         return max(0, streaming - self.compute) * self.costs.product_l1_exposed_share
 
     def _restart_cycles(self, levels: _Levels, held: int) -> float:

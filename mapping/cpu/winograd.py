@@ -60,6 +60,8 @@ class Convolution:
         planes = [axis.planes for axis in self.algorithms(tiling)]
         plane_itemsize = WORD_BYTES if self.is_integer else FLOAT_BYTES
         products = self._product_cycles(tiles, prod(planes), plane_itemsize, cpu) * costs.winograd_product_factor
+        if self.is_integer:
+            products *= costs.winograd_word_factor
 
         input_vectors = ceil_div(self.channels, lanes) * plane_itemsize / FLOAT_BYTES
         vectors = tiles * prod(planes) * (input_vectors + ceil_div(self.filters, lanes))
