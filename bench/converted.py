@@ -4,6 +4,7 @@ They have an environment of their own, which `make bench` installs. Each convert
 crash or a hang costs only its figure.
 """
 
+import hashlib
 import inspect
 import re
 import shutil
@@ -11,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import distributions
 from multiprocessing import Pipe
@@ -19,13 +21,14 @@ from pathlib import Path
 import numpy as np
 
 from models import derived
+from workloads import Workload
 
 MODULES = {"mnn": "mnn_rival", "ncnn": "ncnn_rival", "litert": "litert_rival"}
 ENVIRONMENT = Path(sys.prefix, "rivals")
 CONVERT_SECONDS = 300
 ANSWER_SECONDS = 120
 """For loading and running once, or for a turn."""
-REASON_CHARACTERS = 200
+BARE_CHARACTERS, REASON_CHARACTERS = 20, 200
 _FAILURE = "failure.txt"
 
 
@@ -52,20 +55,33 @@ def _reason(status: int, printed: bytes) -> str:
     """Why a process failed: its signal, or else the last that it printed."""
     if status < 0:
         return f"it crashes with {signal.Signals(-status).name}"
-    plain = re.sub(r"\x1b\[[\d;]*m", "", printed.decode(errors="replace"))
+    plain = re.sub(r"\x1b\[[\d;]*m|\[[\d:]+\] :\d+: ", "", printed.decode(errors="replace"))  # colours, and MNN's times
     lines = [line.strip() for line in plain.splitlines() if line.strip()] or [f"it ends with status {status}"]
-    return lines[-1][:REASON_CHARACTERS]
+    is_bare = len(lines[-1]) < BARE_CHARACTERS  # such as "Converted Failed!"
+    return " ".join(lines[-2:] if is_bare else lines[-1:])[:REASON_CHARACTERS]
 
 
-def convert(name: str, source: Path, feeds: dict) -> Path:
-    """The folder of a model in a rival's format. It is made once, and a failure is remembered too."""
+def convert(name: str, workload: Workload) -> Path:
+    """The folder of a model in a rival's format. Where afe quantizes for itself, so does a rival that can."""
     rival = import_module(MODULES[name])
+    arrays = {f"input{number:03}": array for number, array in enumerate(workload.feeds.values())}
+    recipe = [*map(version_of, rival.CONVERTERS), inspect.getsource(rival.convert)]
+    if workload.calibration and hasattr(rival, "quantize"):
+        samples = np.stack([array for sample in workload.calibration for array in sample.values()])
+        quantizing = [*recipe, inspect.getsource(rival.quantize), hashlib.sha256(samples).hexdigest()]
+        with suppress(RivalError):
+            return _made(name, "quantize", workload.path, arrays | {"calibration": samples}, quantizing)
+    return _made(name, "convert", workload.rivals_path, arrays, recipe)
+
+
+def _made(name: str, task: str, source: Path, arrays: dict, recipe: list) -> Path:
+    """The folder that a task fills. It is made once, and a failure is remembered too."""
 
     def make(folder: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="afe-convert-") as work:
-            for number, array in enumerate(feeds.values()):
-                np.save(Path(work, f"input{number:03}.npy"), array)
-            command = _command("convert", name, shutil.copy(source, Path(work, "model.onnx")), folder)
+            for stem, array in arrays.items():
+                np.save(Path(work, stem), array)
+            command = _command(task, name, shutil.copy(source, Path(work, "model.onnx")), folder)
             try:
                 output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
                 done = subprocess.run(command, cwd=work, timeout=CONVERT_SECONDS, **output)
@@ -75,7 +91,7 @@ def convert(name: str, source: Path, feeds: dict) -> Path:
         if done.returncode or not any(folder.iterdir()):
             (folder / _FAILURE).write_text(_reason(done.returncode, done.stdout))
 
-    folder = derived(name, source, [*map(version_of, rival.CONVERTERS), inspect.getsource(rival.convert)], make)
+    folder = derived(name, source, recipe, make)
     if (folder / _FAILURE).exists():
         raise RivalError(f"cannot convert: {(folder / _FAILURE).read_text()}")
     return folder

@@ -24,6 +24,41 @@ def convert(source, folder):
     Path("converted", f"{source.stem}_float32.tflite").rename(folder / "model.tflite")
 
 
+def quantize(source, folder):
+    import onnx
+    import onnx2tf
+    import onnxsim
+
+    _pad_pools_with_zeros(model := onnxsim.simplify(str(source))[0])
+    onnx.save(model, source)
+    np.save("channels_last.npy", np.moveaxis(np.load(source.with_name("calibration.npy"))[:, 0], 1, -1))
+    onnx2tf.convert(
+        str(source),
+        output_folder_path="converted",
+        output_integer_quantized_tflite=True,
+        custom_input_op_name_np_data_path=[[model.graph.input[0].name, "channels_last.npy", 0.0, 1.0]],
+        not_use_onnxsim=True,
+        verbosity="error",
+    )
+    Path("converted", f"{source.stem}_integer_quant.tflite").rename(folder / "model.tflite")
+
+
+def _pad_pools_with_zeros(model):
+    """onnx2tf would pad a MaxPool with minus infinity, which it cannot quantize. After a Relu, zeros do as well."""
+    from onnx import helper, numpy_helper
+
+    graph = model.graph
+    rectified = {node.output[0] for node in graph.node if node.op_type == "Relu"}
+    for place, node in reversed(list(enumerate(graph.node))):
+        pads = next((attribute.ints for attribute in node.attribute if attribute.name == "pads"), [])
+        if node.op_type == "MaxPool" and node.input[0] in rectified and len(pads) == 4 and any(pads):
+            amounts = numpy_helper.from_array(np.array([0, 0, *pads[:2], 0, 0, *pads[2:]]), f"pads{place}")
+            pad = helper.make_node("Pad", [node.input[0], amounts.name], [f"padded{place}"], f"pad{place}")
+            node.input[0], pads[:] = pad.output[0], [0] * 4
+            graph.initializer.append(amounts)
+            graph.node.insert(place, pad)
+
+
 def load(folder, feeds, shapes, threads):
     from ai_edge_litert.interpreter import Interpreter
 

@@ -1,5 +1,10 @@
 """MNN. Nothing here imports MNN.tools, which reports each use to its makers."""
 
+import json
+from pathlib import Path
+
+import numpy as np
+
 ENGINE, CONVERTERS = "mnn", ("mnn",)
 
 
@@ -10,6 +15,23 @@ def convert(source, folder):
     _tools.mnnconvert(["mnnconvert", "--framework", "ONNX", *files, "--optimizePrefer", "2"])
     if not (folder / "model.mnn").exists():
         raise RuntimeError
+
+
+def quantize(source, folder):
+    import _tools
+    import onnx
+
+    convert(source, source.parent)
+    graph = onnx.load(source).graph
+    samples = np.load(source.with_name("calibration.npy"))
+    inputs = [{"name": graph.input[0].name, "shape": samples.shape[1:]}]
+    for number, sample in enumerate(samples):
+        (place := Path("samples", f"input_{number}")).mkdir(parents=True)
+        sample.tofile(place / f"{graph.input[0].name}.txt", "\n", "%.6g")
+        (place / "input.json").write_text(json.dumps({"inputs": inputs, "outputs": [x.name for x in graph.output]}))
+    methods = {"feature_quantize_method": "KL", "weight_quantize_method": "MAX_ABS"}
+    Path("settings.json").write_text(json.dumps({"input_type": "sequence", "path": "samples/", **methods}))
+    _tools.mnnquant(["mnnquant", str(source.with_name("model.mnn")), str(folder / "model.mnn"), "settings.json"])
 
 
 def load(folder, feeds, shapes, threads):

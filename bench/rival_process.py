@@ -1,6 +1,6 @@
 """What runs in the rivals' own environment, for converted.py.
 
-    rival_process.py convert MODULE SOURCE FOLDER
+    rival_process.py convert|quantize MODULE SOURCE FOLDER
     rival_process.py serve MODULE FOLDER DESCRIPTOR
 
 A rival's module has `ENGINE` and `CONVERTERS`, which name its packages, and two functions:
@@ -9,6 +9,7 @@ A rival's module has `ENGINE` and `CONVERTERS`, which name its packages, and two
     load(folder, feeds, shapes, threads)  gives a function that runs the model, and one that makes arrays of its results
 
 `shapes` has the outputs' shapes, by name. Beside `source` lie examples of its inputs, as input*.npy.
+A rival with a quantizer of its own has `quantize`, which is like `convert`. Its samples are in calibration.npy.
 """
 
 import os
@@ -35,9 +36,9 @@ if __name__ == "__main__":
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnx2tf runs ONNX Runtime.
     task, module, first, second = sys.argv[1:]
     try:
-        if task == "convert":
-            import_module(module).convert(Path(first), Path(second))
-        else:
+        if task == "serve":
             serve(import_module(module), Path(first), Connection(int(second)))
+        else:
+            getattr(import_module(module), task)(Path(first), Path(second))
     except Exception as error:  # One without a message comes after the rival has printed its own.
         sys.exit(f"{type(error).__name__}: {error}" if str(error) else 1)

@@ -15,8 +15,8 @@ from engines import LOADERS, RIVALS, load_onnxruntime
 from turns import take_turn, wait_until_idle
 from workloads import Workload
 
-RIVALS_TOLERANCE = 1e-2
-"""A rival may approximate more than afe does, and is still timed."""
+RIVALS_TOLERANCE, RIVALS_INT8_TOLERANCE = 1e-2, 1 / 3
+"""A rival may approximate far more than afe does, and is still timed."""
 SLOW_SECONDS = 0.3
 SLOW_STRIDE = 3
 """A converted rival whose call is slow takes a turn only in one of so many rounds."""
@@ -43,7 +43,7 @@ def measure_speed(
     yardstick = 0.0
     if workload.quantized:
         yardstick = relative_error(load_onnxruntime(workload.rivals_path, 1)(feeds), reference)
-    allowed_of_rivals = max(RIVALS_TOLERANCE, 2 * allowed_error(yardstick, reference, workload.quantized))
+    allowed_of_rivals = RIVALS_INT8_TOLERANCE if workload.quantized else RIVALS_TOLERANCE
 
     def measure(threads: int, processes: ExitStack) -> dict:
         ours = LOADERS["afe"](folder / "package", threads)
@@ -72,8 +72,7 @@ def measure_speed(
 def start_rival(name: str, workload: Workload, shapes: dict, threads: int, processes: ExitStack) -> tuple:
     """A rival's outputs, and a function that takes its turn."""
     if name not in LOADERS:
-        converted = convert(name, workload.rivals_path, workload.feeds)
-        process = RivalProcess(name, converted, workload.feeds, shapes, threads)
+        process = RivalProcess(name, convert(name, workload), workload.feeds, shapes, threads)
         return processes.enter_context(closing(process)).outputs, process.take_turn
     try:
         call = partial(LOADERS[name](workload.rivals_path, threads), workload.feeds)
@@ -113,14 +112,10 @@ def measure_call(folder: Path, target: str) -> dict[str, float]:
 
 def check_errors(ours: float, onnxruntimes: float, reference, quantized: bool) -> None:
     """Refuse to time a wrong answer. The errors are those of `relative_error`."""
-    allowed = allowed_error(onnxruntimes, reference, quantized)
+    # Rounding differences grow through a quantized network, so ONNX Runtime's own are the yardstick there.
+    allowed = max(2 * onnxruntimes, one_step(reference)) if quantized else 1e-4
     if not ours <= allowed:
         raise WrongAnswerError(f"the outputs are off by {ours:.2g} of their size; {allowed:.2g} is allowed")
-
-
-def allowed_error(onnxruntimes: float, reference, quantized: bool) -> float:
-    """Rounding differences grow through a quantized network, so ONNX Runtime's own are the yardstick there."""
-    return max(2 * onnxruntimes, one_step(reference)) if quantized else 1e-4
 
 
 def relative_error(outputs, reference) -> float:
