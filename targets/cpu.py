@@ -119,10 +119,11 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 _SDOT = DotProduct("sdot", "int8", "int8")
-_VNNI_BYTES = DotProduct("vpdpbusd", "uint8", "int8")
-_VNNI_WORDS = DotProduct("vpdpwssd", "int16", "int16")
+# These need no registers of their own, but gcc spills the sums of a tile that leaves it none.
+_VNNI_BYTES = DotProduct("vpdpbusd", "uint8", "int8", spare_registers=2)
+_VNNI_WORDS = DotProduct("vpdpwssd", "int16", "int16", spare_registers=2)
 # The same two for processors without AVX-512, which know them by another encoding.
-_VEX_BYTES, _VEX_WORDS = (replace(dot, name=f"{dot.name}_vex") for dot in (_VNNI_BYTES, _VNNI_WORDS))
+_VEX_BYTES, _VEX_WORDS = (replace(dot, name=f"{dot.name}_vex", spare_registers=1) for dot in (_VNNI_BYTES, _VNNI_WORDS))
 # These two do not accumulate, so additions follow them. With AVX2 those find idle ports; AVX-512 has only two ports.
 _AVX2_WORDS = DotProduct("vpmaddwd", "int16", "int16", work=1.25, spare_registers=1)
 _AVX2_BYTES = DotProduct(

@@ -17,7 +17,7 @@ from ...dialects.common.tensors import dtype_of
 from ...dialects.kernel import KernelOp
 from ...errors import MappingError
 from ...mapping.cpu.vectors import lanes_of
-from ...targets.cpu import InstructionSet
+from ...targets.cpu import CACHE_LINE, InstructionSet
 from .accumulate import Accumulation
 from .border import fill_border
 from .builder import LoopBuilder
@@ -253,4 +253,8 @@ class Nest:
                 first, _ = inner.point().split(elements.offset(source, indices))
                 self.build.insert(self.build.indexed(loop.PrefetchOp, [source.buffer], first))
 
-        self.walker.walk(self.walker.parallel(depths), tile, ask)
+        # Narrow results fill a cache line only with several vectors.
+        lanes, parallel = self.walker.loops[-1].name, self.walker.parallel(depths)
+        if tile.spans[lanes].extent * max(dtype_of(source.buffer).itemsize for source in sources) <= CACHE_LINE:
+            parallel = [depth for depth in parallel if self.walker.loops[depth].name != lanes]
+        self.walker.walk(parallel, tile, ask)
