@@ -14,6 +14,7 @@ from .schedule import Loop, cut
 from .sizes import OpenSize, Size, as_index, greatest
 from .space import Lookup, PartialSum, Space
 
+LONG_ROW_LINES = 4
 _RANGING = "~"
 """The prefix of a variable that runs over a tile. Other variables say which tile it is."""
 
@@ -159,8 +160,14 @@ def sliding_axis(box: Sequence[Span], counter: str) -> int | None:
     return moving[0] if all(span.extent == 1 for span in box[: moving[0]]) else None
 
 
+def aligned_row(length: int, itemsize: int) -> int:
+    """The stride of a long row, rounded up to whole cache lines, so that no vector of it straddles two."""
+    line = CACHE_LINE // itemsize
+    return round_up(length, line) if length > LONG_ROW_LINES * line else length
+
+
 def tile_layout(shape: Sequence[Size], itemsize: int) -> Layout:
-    """The layout of a producer's box: dense, unless planes, or a matrix's rows, would fight over cache sets.
+    """The layout of a producer's box: dense, but for long rows, and planes or rows that would share cache sets.
 
     Open rows, and Winograd's planes, get their greatest room: straight code reads many, and wants constant offsets.
     """
@@ -171,6 +178,8 @@ def tile_layout(shape: Sequence[Size], itemsize: int) -> Layout:
         is_plane, is_matrix_row = axis < len(shape) - 3, len(shape) == 2
         if isinstance(stride, OpenSize) and (axis == len(shape) - 2 or axis < len(shape) - 4):
             stride = round_up(greatest(stride), 2 * line) + line  # An odd number of lines spreads over all sets.
+        if axis == len(shape) - 2 and isinstance(stride, int):
+            stride = aligned_row(stride, itemsize)
         is_crowded = not isinstance(stride, OpenSize) and stride * itemsize % ALIASING_BYTES == 0
         if greatest(shape[axis]) > 1 and (is_plane or is_matrix_row) and is_crowded:
             stride += line

@@ -155,7 +155,7 @@ class CpuCosts:
     winograd_word_factor: float = 1
     """How much slower still they are in 16-bit integers, beside a direct convolution of bytes."""
     winograd_transform_cycles: float = 0.8
-    """For each transformed vector, and each plane along a tile's longer axis."""
+    """For each transformed vector, and each plane along a tile's longer axis. With one spatial axis, half of it."""
     winograd_uncached_cycles_per_byte: float = 0.05
     """Writing and reading back the planes that do not fit the second cache, if the weights do not either."""
     winograd_start_cycles: float = 3000

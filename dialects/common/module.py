@@ -17,6 +17,8 @@ from .locations import escape, unescape
 
 REFERENCE = "reference"
 """The function that keeps the model on tensors once @main works on buffers. A package interprets this one."""
+HALF_WEIGHTS = "afe.half_weights"
+"""A unit attribute on a module whose model came with 16-bit floats, which folding may have widened since."""
 
 
 def make_function(name: str, body: Block, results: Sequence[SSAValue]) -> FuncOp:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, defs
-from xdsl.dialects.builtin import ModuleOp
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, defs
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, SSAValue
 
 from ...algebra.conditions import SEED
 from ...algebra.sizes import dims_in
 from ...dialects.common.locations import node_location
-from ...dialects.common.module import add_notice, make_module, set_dims
+from ...dialects.common.module import HALF_WEIGHTS, add_notice, make_module, set_dims
 from ...dialects.common.narrow_ports import set_narrow_types
 from ...dialects.common.state import set_ties
 from ...dialects.common.tensors import sizes_of
@@ -130,6 +130,8 @@ class Importer:
             raise session.blockers.error(self.name)
         module = make_module(scope.block, results, list(self.arguments.values()), names)
         _drop_unused(module)
+        if any(tensor.data_type in (TensorProto.FLOAT16, TensorProto.BFLOAT16) for tensor in graph.initializer):
+            module.attributes[HALF_WEIGHTS] = UnitAttr()
         on_entry = [asked for asked in session.dims.conditions if not session.dims.come_from_data([asked.size])]
         from_data = [op.defined for op in scope.block.ops if isinstance(op, SetSizeOp)]
         seeds = [SEED] if session.dims.draws else []

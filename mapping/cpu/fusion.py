@@ -21,7 +21,7 @@ from .vectors import FEW_CHANNELS, lanes_of, work
 
 MAX_WORK = 20
 """The slots counted for one vector. Formulas with more are transforms, whose elements share most of their work."""
-BAND_ROWS = (1, 2, 4, 5, 7, 8, 10, 14, 16, 20, 28, 32, 40, 64, 80, 256, 1024)
+BAND_ROWS = (1, 2, 4, 5, 7, 8, 10, 14, 16, 20, 28, 30, 32, 40, 64, 80, 256, 1024)
 """The extents tried for an outer dimension."""
 SLICE_WIDTHS = (32, 48, 64, 128, 256, 1024, 4096)
 """The extents tried for the last dimension. They keep vectors aligned."""

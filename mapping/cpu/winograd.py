@@ -65,7 +65,7 @@ class Convolution:
 
         input_vectors = ceil_div(self.channels, lanes) * plane_itemsize / FLOAT_BYTES
         vectors = tiles * prod(planes) * (input_vectors + ceil_div(self.filters, lanes))
-        transforms = vectors * (max(planes) * costs.winograd_transform_cycles)
+        transforms = vectors * max(planes) * len(planes) / 2 * costs.winograd_transform_cycles
 
         # A direct kernel hides the reading and writing of large images behind its arithmetic, and transforms do not.
         elements = self.images * prod(self.positions) * (self.channels * prod(self.strides) + self.filters)

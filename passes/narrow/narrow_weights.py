@@ -1,7 +1,8 @@
 """Store large matrices of weights as narrowly as is exact, and in streams, and have their readers widen them.
 
-Dequantized bytes are packed in the fewest bits that hold them. Floats that 16 bits hold exactly are stored in 16.
-Other floats are laid out in streams if they multiply vectors, or if entry points or a table share them.
+Dequantized bytes are packed in the fewest bits that hold them. Floats that 16 bits hold exactly are stored in 16,
+unless they came in 32 and multiply so many rows that widening them would cost more than reading them. Other floats are
+laid out in streams if they multiply vectors, or if entry points or a table share them.
 
     %d = graph.dequantize %codes, %scales, %zero          %words = graph.constant : tensor<..xi32, #loop.layout<..>>
     %w = graph.transpose (graph.reshape %d)        ->     %s = graph.cast %half_scales
@@ -27,9 +28,9 @@ from ...algebra.codes import BFLOAT16_SHIFT, WORD_BITS, in_sixteen_bits, pack_wo
 from ...algebra.streams import streamed_layout
 from ...dialects.common.attributes import with_layout
 from ...dialects.common.locations import node_names
-from ...dialects.common.module import add_notice, target_of
+from ...dialects.common.module import HALF_WEIGHTS, add_notice, target_of
 from ...dialects.common.numbers import Blob
-from ...dialects.common.tensors import Array, bounds_of, dtype_of, rank_of, shape_of, sizes_of
+from ...dialects.common.tensors import Array, bounds_of, dtype_of, is_open, rank_of, shape_of, sizes_of
 from ...dialects.graph import (
     BitcastOp,
     CastOp,
@@ -44,11 +45,14 @@ from ...dialects.graph import (
 )
 from ...dialects.graph.blocked import INT8_ACTIVATIONS, BlockedMatmulOp
 from ...targets.cpu import Cpu
+from ..goals import Goal
 from ..rewriting import rewrite_compiled_stages, unfused_stages
 from .matrices import QuantizedMatrix, float_matrix, is_same_matrix, picks_rows, quantized_matrix
 
 FEW_ROWS = 2
 """A product with no more rows waits for memory, not for arithmetic."""
+MANY_ROWS = 64
+"""A product that always has so many hides the reading of its weights behind its arithmetic."""
 NOTED_ELEMENTS = 1 << 16
 
 
@@ -146,7 +150,13 @@ def _narrow_quantized(products: list[MatmulOp], gathers: list[GatherOp], cpu: Cp
             gather.result.replace_all_uses_with(_Storing(gather, cpu).blocked_rows(gather, matrix))
 
 
-def _narrow_floats(products: list[MatmulOp], gathers: list[GatherOp], cpu: Cpu, has_entries: bool) -> None:
+def _has_many_rows(product: MatmulOp) -> bool:
+    return not is_open(product.result) and prod(product.shape[:-1]) >= MANY_ROWS
+
+
+def _narrow_floats(products: list[MatmulOp], gathers: list[GatherOp], module: ModuleOp, goal: Goal) -> None:
+    cpu, has_entries = target_of(module).cpu, "afe.entry" in module.attributes
+    may_stay_wide = goal.may_enlarge_weights(cpu.isa) and HALF_WEIGHTS not in module.attributes
     matrices = {op: array for op in products if (array := float_matrix(op.rhs)) is not None}
     tables = {op: array for op in gathers if (array := float_matrix(op.data)) is not None}
     tied = {
@@ -161,9 +171,12 @@ def _narrow_floats(products: list[MatmulOp], gathers: list[GatherOp], cpu: Cpu, 
         of_vectors.clear()  # They stay in the last cache.
 
     for product, weights in matrices.items():
+        is_shared = has_entries or product in tied
+        if may_stay_wide and not is_shared and _has_many_rows(product):
+            continue
         storing = _Storing(product, cpu)
         stored = storing.narrowed(weights)
-        if stored is not weights or has_entries or product in tied or product in of_vectors:
+        if stored is not weights or is_shared or product in of_vectors:
             product.result.replace_all_uses_with(storing.float_product(product, stored))
     for gather, table in tables.items():
         storing, is_shared = _Storing(gather, cpu), gather in tied
@@ -197,6 +210,9 @@ def _note_widened(module: ModuleOp, readers: Sequence[Primitive]) -> None:
 class NarrowWeightsPass(ModulePass):
     name = "narrow-weights"
 
+    optimize: str = "speed"
+    """With "size", floats are narrowed however many rows they multiply."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         cpu = target_of(op).cpu
         ops = [inner for stage in unfused_stages(op) for inner in stage.walk()]
@@ -204,6 +220,6 @@ class NarrowWeightsPass(ModulePass):
         gathers = [inner for inner in ops if isinstance(inner, GatherOp) and picks_rows(inner)]
         _narrow_quantized(products, gathers, cpu)
         _note_widened(op, [*products, *gathers])
-        _narrow_floats(products, gathers, cpu, "afe.entry" in op.attributes)
+        _narrow_floats(products, gathers, op, Goal.named(self.optimize))
         if any(not inner.result.uses for inner in (*products, *gathers)):
             rewrite_compiled_stages(op)  # drops what was replaced

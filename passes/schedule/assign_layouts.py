@@ -4,7 +4,8 @@
     %y = graph.concat %a, %b axis 1 : tensor<4x5xf32>   %y = graph.concat %a, %b axis 1 : tensor<4x5xf32>
 
 A part that cannot be, such as an input or a part of two wholes, is copied by a kernel of its own. The state is
-laid out as it lies in its room, so the old part of a cache that grows is in place already.
+laid out as it lies in its room, so the old part of a cache that grows is in place already. The rows of a matrix
+that a matmul loads as vectors start on cache lines.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -17,10 +18,11 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from ...algebra.layout import Layout
+from ...algebra.regions import aligned_row
 from ...algebra.sizes import Size, dims_in
-from ...dialects.common.attributes import layout_of, with_layout
-from ...dialects.common.tensors import rank_of, room_of, sizes_of
-from ...dialects.graph import ConcatOp, PadOp, ReshapeOp, SetSizeOp
+from ...dialects.common.attributes import is_dense, layout_of, with_layout
+from ...dialects.common.tensors import dtype_of, is_open, rank_of, room_of, shape_of, sizes_of
+from ...dialects.graph import ConcatOp, MatmulOp, PadOp, ReshapeOp, SetSizeOp
 from ...dialects.kernel import KernelOp
 from .state_layouts import appends, lay_out_state, reads_any_layout
 from .traversal import compiled_stages, tensor_blocks
@@ -82,6 +84,17 @@ def assign_layouts(block: Block, kind: type[KernelOp], appending: Collection[Con
             placed.add(Rewriter.replace_value_with_new_type(value, with_layout(value, layout)))
 
 
+def align_columns(block: Block) -> None:
+    """Start each row of a matmul's right-hand matrix on a cache line, as its vectors are loaded many times."""
+    for kernel in [op for op in block.ops if isinstance(op, KernelOp)]:
+        value, readers = kernel.result, [use.operation for use in kernel.result.uses]
+        are_products = all(isinstance(op, MatmulOp) and op.rhs is value and reads_any_layout(op) for op in readers)
+        if readers and are_products and is_dense(value) and not is_open(value) and dtype_of(value).kind == "f":
+            *rows, columns = shape_of(value)
+            strides = Layout.dense([*rows, aligned_row(columns, dtype_of(value).itemsize)]).steps
+            Rewriter.replace_value_with_new_type(value, with_layout(value, Layout.strided(shape_of(value), strides)))
+
+
 @dataclass(frozen=True)
 class AssignLayoutsPass(ModulePass):
     name = "assign-layouts"
@@ -92,3 +105,4 @@ class AssignLayoutsPass(ModulePass):
         for stage in compiled_stages(op):
             for block in tensor_blocks(stage):
                 assign_layouts(block, stage.KERNEL, appending)
+                align_columns(block)

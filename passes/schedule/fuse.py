@@ -55,8 +55,7 @@ MAX_INDEX_OPERATIONS = 24
 MAX_PLACES = 8
 """The most elements of an op that a kernel computes for one result. In a chain of diamonds they would multiply."""
 MAX_UNPACKING_OPS = 4
-
-
+MIN_GATHERED_ROWS = 512
 MAX_ROWS_IN_PLACE = 8
 """The most rows that read a transposed or narrow matrix where it lies, as a token's queries read a cache of keys."""
 
@@ -156,23 +155,40 @@ def _stays_simple(view: ViewOp, reading: Reading) -> bool:
         return True
     offset = ravel(at, [typical(size) for size in sizes_of(view.input)])
     strides = [offset.stride(name) for name in sorted(offset.variables, key=int)]
-    is_contiguous = not strides or strides[-1] == 1
+    is_contiguous = (not strides or strides[-1] == 1) and not _has_scattered_rows(view, reading, strides)
     is_short = reading.at[-1].high < FEW_CHANNELS and dtype_of(view.input).kind == "f"
     is_transposed = list(strides[-2:-1]) == [1]
     return None not in strides and (is_contiguous or is_short or (is_transposed and _is_read_seldom(view, reading)))
 
 
-def _is_read_seldom(op: Computation, reading: Reading) -> bool:
-    """Whether an op gives a float matmul's right side, and too few rows on the left read that to repay a copy."""
+def _has_scattered_rows(view: ViewOp, reading: Reading, strides: Sequence[int | None]) -> bool:
+    """Whether a view gives a matmul's right side, with gaps between so many rows that a dense copy is quicker."""
+    product = reading.group.anchor
+    if not isinstance(product, MatmulOp) or not _is_right_side(view, reading) or _is_read_seldom(view, reading):
+        return False
+    *_, depth, columns = map(typical, sizes_of(product.rhs))
+    return depth >= MIN_GATHERED_ROWS and list(strides[-2:]) != [columns, 1]
+
+
+def _is_right_side(op: Computation, reading: Reading) -> bool:
+    """Whether an op gives the right side of a float matmul, directly or through views."""
     product = reading.group.anchor
     if not isinstance(product, MatmulOp) or dtype_of(op.inputs[0]).kind != "f":
         return False
     right = product.rhs
     while right is not op.result and isinstance(right.owner, ViewOp):
         right = right.owner.input
+    return right is op.result
+
+
+def _is_read_seldom(op: Computation, reading: Reading) -> bool:
+    """Whether an op gives a float matmul's right side, and too few rows on the left read that to repay a copy."""
+    product = reading.group.anchor
+    if not isinstance(product, MatmulOp) or not _is_right_side(op, reading):
+        return False
     *rows, _ = map(typical, product.result_sizes)
     matrices = prod(map(typical, sizes_of(product.rhs)[:-2]))
-    return right is op.result and prod(rows) <= MAX_ROWS_IN_PLACE * matrices
+    return prod(rows) <= MAX_ROWS_IN_PLACE * matrices
 
 
 def _can_join(op: Computation, readings: list[Reading], anchor: Operation | None) -> bool:

@@ -74,6 +74,8 @@ def test_only_a_serial_loop_carries_and_only_what_it_computes(text):
 def test_the_mapper_carries_the_halo_of_a_costly_layer():
     """Its channels are too few to be sliced, which would need no halo."""
     nodes = "e = Conv (x, expand)  y = Conv <group = 32, pads = [2, 2, 2, 2]> (e, window)"
-    weights = {"expand": normal(32, 64, 1, 1), "window": normal(32, 1, 5, 5)}
-    module = module_after("map-loops", model_of(nodes, {"x": normal(1, 64, 112, 112)}, **weights), "avx2")
-    assert any(step.carries for kernel in kernels_of(module) for step in kernel.mapping.data.loops)
+    model = model_of(nodes, {"x": normal(1, 64, 160, 160)}, expand=normal(32, 64, 1, 1), window=normal(32, 1, 5, 5))
+    module = module_after("fuse", model, "avx2")
+    nest([kernel for kernel in kernels_of(module) if kernel.space().reduction])
+    mapped = kernels_of(module_after("map-loops", module, "avx2"))
+    assert any(step.carries for kernel in mapped for step in kernel.mapping.data.loops)
