@@ -53,7 +53,7 @@ BEFORE = {
 }
 """Cycles on kestrel before afe had fusion or a vector unit, and when its commands took no time."""
 GENERATED = ("unet", "espcn")
-SAMPLES = {"ppocr-cls": 32, "efficientnet-lite0": 4, "minilm": 4}
+SAMPLES = {"ppocr-cls": 32, "efficientnet-lite0": 4, "minilm": 4, "yunet": 8}
 """A model with few outputs needs more samples for its dB than the 2 that the others get."""
 NODES_IN_A_LAYER, SCALING_SIDE = 4, 160
 
@@ -69,6 +69,8 @@ class Result:
     least_traffic: int
     simulator_error: float
     sqnr_db: float
+    """Over all the outputs together."""
+    worst_output_db: float
     is_exact: bool
     """Whether it gives the interpreter's bits. Stages in float may differ by rounding."""
     compile_seconds: float
@@ -109,6 +111,7 @@ def measure(name: str, target: Path, folder: Path, args: argparse.Namespace) -> 
     steps, backends = [row for row in rows if row.is_step], [stage.backend for stage in model.manifest.stages]
     results = model.run(samples[0])
     least = least_traffic(module, samples[0], results)
+    found, exact = outputs(model.run, samples), outputs(load_onnxruntime(path, 1), samples)
     forget_mappings(module)
     run_passes(module, [MapLayersPass(fuse_layers=False)])
     unfused = stage_estimates(module)
@@ -121,7 +124,8 @@ def measure(name: str, target: Path, folder: Path, args: argparse.Namespace) -> 
         unfused_traffic=sum(row.top_bytes for row in unfused),
         least_traffic=least,
         simulator_error=sum(row.cycles for row in steps) / sum(row.counted_cycles for row in steps) - 1,
-        sqnr_db=min(map(sqnr, outputs(model.run, samples), outputs(load_onnxruntime(path, 1), samples))),
+        sqnr_db=sqnr(*(np.concatenate(arrays, axis=None) for arrays in (found, exact))),
+        worst_output_db=min(map(sqnr, found, exact)),
         is_exact=all(map(np.array_equal, results, model.interpret(samples[0]))),
         compile_seconds=seconds,
         rtl=on_rtl(model, samples[0]) if args.rtl else "",
@@ -145,6 +149,7 @@ def table(results: list[Result], is_kestrel: bool) -> str:
         "times the least": [],
         "unfused": [],
         "dB": [f"{x.sqnr_db:.1f}" for x in results],
+        "worst output": [f"{x.worst_output_db:.1f}" for x in results],
         "interpreter's bits": ["yes" if x.is_exact else "no" for x in results],
         "against the simulator": [f"{x.simulator_error:+.1%}" for x in results],
         "compile, CPU s": [f"{x.compile_seconds:.0f}" for x in results],
