@@ -10,7 +10,7 @@ from ...algebra.nest import TemporalMapping
 from ...dialects.graph import ConstantOp
 from ...dialects.tessellation import bytes_of
 from ...errors import MappingError
-from ...mapping.accelerator.cost.evaluation import evaluate
+from ...mapping.accelerator.cost.evaluation import cost_model, price
 from ...mapping.accelerator.search import Mapper
 from .hardware import Hardware
 
@@ -49,8 +49,9 @@ class Feasibility:
             return f"its operands need {bits // 8:,} bytes in {accelerator.cite(top)}, of {top.size // 8:,}"
         if layer.vector is not None:
             return self._search(layer)
+        least = least_mapping(layer, self._hardware)
         try:
-            evaluate(layer, accelerator, {}, least_mapping(layer, self._hardware))
+            price(cost_model(layer, accelerator, {}, "executable", least), least)
         except MappingError:
             # Small tiles can be ruled out where larger ones are not, as by a missing port.
             return self._search(layer)

@@ -38,6 +38,7 @@ class Hardware:
         self.accelerator, self.notices = fit_accelerator(described)
         self.top = self.accelerator.memories[-1]
         self._chains = {role: self.accelerator.chain(role) for role in _ROLES.values()}
+        self._first_spanning = {role: self.accelerator.first_spanning(role) for role in _ROLES.values()}
 
     @staticmethod
     def of(target: Target) -> "Hardware":
@@ -73,7 +74,7 @@ class Hardware:
 
     def first_spanning(self, operand: str) -> int:
         """The level of an operand's lowest memory that has a single instance. DMA serves the links above it."""
-        return self.accelerator.first_spanning(role_of(operand))
+        return self._first_spanning[role_of(operand)]
 
     def spanning(self, operand: str, home: Memory | None = None) -> list[Memory]:
         """An operand's memories that span the array, lowest first, up to its home."""

@@ -40,8 +40,11 @@ def useful_planes(step: LayerStep, hardware: Hardware) -> list[int]:
         widest = {array.columns // pixels for pixels in range(1, array.columns // 2 + 1)}
         dividing = {plane for plane in range(2, array.columns) if sizes["G"] % plane == 0}
         return sorted(widest | dividing | {even_part(sizes["G"], plane) for plane in widest})
-    if sizes["G"] == 1 and 2 * sizes["K"] <= array.columns and sizes["OX"] > 1:
-        return [even_part(sizes["C"], array.rows)]
+    has_idle_columns = 2 * sizes["K"] <= array.columns and sizes["OX"] > 1
+    has_idle_rows = sizes["C"] % array.rows and sizes["FX"] > 1
+    if sizes["G"] == 1 and (has_idle_columns or has_idle_rows):
+        taps = range(1, min(sizes["FX"], array.rows) + 1)
+        return sorted({even_part(sizes["C"], array.rows // count) for count in taps})
     return []
 
 
@@ -79,7 +82,7 @@ def _rows(step: LayerStep, required: Mapping[str, int], array: ColumnArray) -> t
     """What the array's rows unroll, and whether that is settled, or only a guess at what the search will find."""
     sizes = step.form.sizes
     if "C" in required:
-        return {"C": required["C"]}, True
+        return {"C": required["C"], "FX": even_part(sizes["FX"], max(array.rows // required["C"], 1))}, True
     if sizes["C"] * sizes["FX"] > array.rows:
         return {"C": even_part(sizes["C"], array.rows)}, False
     # A row of taps that lies beyond the window would be fetched all the same.

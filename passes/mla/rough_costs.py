@@ -102,6 +102,17 @@ class RoughStack:
         scales = sorted({ceil_div(cut.size, count * rate) for count in STRIP_COUNTS if count * rate <= cut.size})
         return [option for scale in scales for option in self._options(scale)]
 
+    @cached_property
+    def _weight_beats(self) -> Counter[StageStep]:
+        """The least that each stripe takes, however thin: the array reads all of a layer's weights for it."""
+        beats = Counter[StageStep]()
+        port = self._hardware.spanning("W")[0].port("I2", "tl")
+        for member, operand in self.shape.whole:
+            if operand == "W" and port is not None:
+                size = prod(member.views["W"].distinct().shape) * element_bytes(member.step, "W")
+                beats[member.step] = ceil_div(8 * size, port.bandwidth_max)
+        return beats
+
     def _scales(self) -> Sequence[int]:
         """Channels go in whole steps of the first layer. With planes it is one: a sample's weights are packed so."""
         if not self.shape.by_channels:
@@ -145,6 +156,7 @@ class RoughStack:
                 growth = sample.excess(member.rows, min(height, member.rows.size), max(member.rows.size / height, 1))
                 growth *= sample.excess(member.columns, width, strips) if width and member.columns else 1
                 own = (sample.cycles - sample.fixed_cycles) * growth + stripes * sample.fixed_cycles
+                own = max(own, stripes * self._weight_beats[member.step])
                 turns.append((member.step.form.program is not None, own))
                 energy += sample.energy * growth
             elif member.kind == "copy":

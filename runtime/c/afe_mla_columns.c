@@ -5,6 +5,7 @@
 
 #define OUTPUT_LOOPS RANK /* B, OY, OX, G and K come first */
 #define PIXEL_LOOPS AFE_MLA_G
+#define CHANNEL_AXIS 2 /* of the weights */
 
 /* The tiles of the accumulators that end in one command. Their sums leave as vectors, a step's outputs at a time. */
 typedef struct {
@@ -120,7 +121,13 @@ static Runs image_runs(afe_mla *mla, const afe_mla_layer *layer, const afe_mla_t
 static Runs weight_runs(const afe_mla_layer *layer, const afe_mla_tile *weights) {
   const int64_t *lanes = layer->unrolls;
   int64_t counts[RANK] = {lanes[AFE_MLA_FY], lanes[AFE_MLA_FX], lanes[AFE_MLA_C], lanes[AFE_MLA_G], lanes[AFE_MLA_K]};
-  return afe_sim_box_runs(weights, counts);
+  Runs runs = afe_sim_runs_of(weights);
+  if (weights->strides[CHANNEL_AXIS] == runs.bytes) { /* They are transposed, as the keys of attention are. */
+    afe_sim_add_tile_axis(&runs, weights, CHANNEL_AXIS, counts[CHANNEL_AXIS], 1);
+    counts[CHANNEL_AXIS] = 1;
+  }
+  for (int axis = RANK; axis--;) afe_sim_add_tile_axis(&runs, weights, axis, counts[axis], 1);
+  return runs;
 }
 
 /* How many tiles of these spans a box meets. */

@@ -12,13 +12,14 @@ from afe.dialects import mla
 from afe.dialects.text import large_blobs, parse_module, print_module
 from afe.errors import MappingError, ModelError, PackageError
 from afe.mapping import Layer, Request, Window, map_layer
+from afe.mapping.accelerator.cost.beats import Placement, step_beats
 from afe.passes.mla.map_layers import MapLayersPass
 from afe.passes.mla.stack_shape import StackShape
 from afe.passes.pipeline import LOWER, configured
 from afe.runtime.interpreter import interpret
 from support.accelerators import toy
 from support.mla import StageBuilder, target_with
-from support.stacks import channels_in_planes, depthwise, randomly_fused, small_npu, small_unet
+from support.stacks import channels_in_planes, depthwise, randomly_fused, scores_of_keys, small_npu, small_unet
 
 MAPPING = LOWER.index(MapLayersPass) + 1
 NPUS = {"one level": small_npu(), "two levels": toy(1 << 13, 1 << 22)}
@@ -124,6 +125,16 @@ def test_a_stripe_of_channels_may_be_several_planes():
     build, module = channels_in_planes(small_npu())
     (row,) = checked_rows(build, module, interpret(module, build.inputs))
     assert row.cycles == pytest.approx(row.counted_cycles, rel=0.1)
+
+
+def test_transposed_weights_are_read_along_their_channels():
+    """A step's 8 x 4 weights take a beat for each of 8 keys, and not one for each element."""
+    layer, port = Layer.matmul(32, 16, 32), small_npu().memories[1].port("I2", "tl")
+    keys = replace(layer.inputs[1], layout=(((16, 1),), ((32, 16),)))
+    assert step_beats(keys, Placement.home(layer, keys), {"C": 4, "K": 8}, 8, port) == 8
+    build, module = scores_of_keys(small_npu())
+    *_, last = checked_rows(build, module, interpret(module, build.inputs))
+    assert last.cycles == pytest.approx(last.counted_cycles, rel=0.05)
 
 
 @pytest.mark.parametrize(("channels", "stride", "beats"), [(4, 1, 1), (4, 2, 2), (8, 1, 2), (32, 1, 6)])

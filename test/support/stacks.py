@@ -73,6 +73,15 @@ def channels_in_planes(accelerator):
     return build, module
 
 
+def scores_of_keys(accelerator):
+    """A product whose second operand is made on chip, and read transposed. Its builder, and its module."""
+    build = StageBuilder(0)
+    x = build.argument((1, 1, 32, 8), np.int8)
+    queries, keys = (build.reshape(build.layer(x, 16, 1), (32, 16)) for _ in range(2))
+    scores = build.requantized(build.matmul(queries, build.transpose(keys, (1, 0))), 20000)
+    return build, build.module([scores], target_with(accelerator))
+
+
 def small_unet(build, side=16, width=4):
     top = build.layer(build.layer(build.argument((1, side, side, 3), np.int8), width), width)
     low = build.layer(build.layer(halved(build, top), 2 * width), 2 * width)

@@ -12,6 +12,9 @@ static const int image_order[LOOPS] = {AFE_MLA_C,  AFE_MLA_G,  AFE_MLA_FX, AFE_M
                                        AFE_MLA_FY, AFE_MLA_OY, AFE_MLA_B,  AFE_MLA_K};
 static const int weight_order[LOOPS] = {AFE_MLA_K,  AFE_MLA_G,  AFE_MLA_C,  AFE_MLA_FX,
                                         AFE_MLA_FY, AFE_MLA_OX, AFE_MLA_OY, AFE_MLA_B};
+/* For weights whose channels are consecutive, as the keys of attention are. */
+static const int transposed_order[LOOPS] = {AFE_MLA_C,  AFE_MLA_K,  AFE_MLA_G,  AFE_MLA_FX,
+                                            AFE_MLA_FY, AFE_MLA_OX, AFE_MLA_OY, AFE_MLA_B};
 static const int weight_axes[AFE_MLA_RANK] = {AFE_MLA_FY, AFE_MLA_FX, AFE_MLA_C, AFE_MLA_G, AFE_MLA_K};
 /* Where the feeds leave the order open. */
 static const int step_order[LOOPS] = {AFE_MLA_OX, AFE_MLA_OY, AFE_MLA_B, AFE_MLA_C,
@@ -122,7 +125,8 @@ static void address_weights(afe_mla *mla, Mac *mac, const afe_mla_tile *tile) {
   }
   stream->port = afe_driver_port(mla, tile, AFE_MLA_TO_LOWER);
   stream->base = afe_driver_address(tile, corner);
-  afe_driver_lay_out(stream, tile->type, weight_order, mac->drain.unrolls, mac->nest.first, 0);
+  const int *order = stream->strides[AFE_MLA_C] == size_of(tile->type) ? transposed_order : weight_order;
+  afe_driver_lay_out(stream, tile->type, order, mac->drain.unrolls, mac->nest.first, 0);
   for (int axis = AFE_MLA_G; axis <= AFE_MLA_K; axis++)
     afe_driver_step_by_planes(stream, tile, axis, axis, mac->drain.unrolls, mac->nest.first);
 }

@@ -108,6 +108,9 @@ class Placement(NamedTuple):
 
 def step_beats(operand: Operand, placement: Placement, lanes: Mapping[str, Count], bits: int, port: Port) -> Array:
     """What one step of the array takes of a port, for elements of this width."""
+    if operand.name == "W" and operand.layout and np.all(placement.strides.get("C") == 1):
+        # They are transposed, as the keys of attention are.
+        placement = placement._replace(strides={"C": 1} | placement.strides)
     if operand.name != "I" and not operand.windows:
         return placement.runs(lanes).beats(bits, port)
     windows, digits = {window.output: window for window in operand.windows}, list[Digit]()
