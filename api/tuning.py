@@ -15,7 +15,7 @@ from ..dialects.common.interfaces import free_values
 from ..dialects.common.locations import node_location
 from ..dialects.common.module import make_module, target_of
 from ..dialects.common.tensors import dtype_of, shape_of, tensor_type
-from ..dialects.graph import ConstantOp, ContractionOp, YieldOp
+from ..dialects.graph import ConstantOp, ContractionOp, YieldOp, constant_value
 from ..dialects.kernel import KernelOp
 from ..errors import TargetError
 from ..mapping.cpu.access import Extents
@@ -72,6 +72,17 @@ def _follow(kernel: KernelOp, plan: Plan) -> None:
         member.mapping = MappingAttr(mapping)
 
 
+def _own_weights(kernel: KernelOp, number: int, body: Block) -> dict[SSAValue, SSAValue]:
+    """Add the kernel's weights with their columns rotated. Equal ones would be shared, and cached by another plan."""
+    own: dict[SSAValue, SSAValue] = {}
+    for value in kernel.inputs:
+        if (weights := constant_value(value)) is not None and weights.ndim > 1:
+            rotated = ConstantOp(np.roll(weights, number, -1), value.type)
+            body.add_op(rotated)
+            own[value] = rotated.result
+    return own
+
+
 def measure(kernel: ApuKernelOp, plans: Sequence[Plan], build: Build) -> list[float]:
     """The kernel's median seconds under each plan. They take turns, in one model."""
     body, renamed = Block(), dict[SSAValue, SSAValue]()
@@ -84,12 +95,14 @@ def measure(kernel: ApuKernelOp, plans: Sequence[Plan], build: Build) -> list[fl
             copy = ApuKernelOp(Block(), renamed[value], value.type)
             body.add_op(copy)
             renamed[value] = copy.result
-    variants = [kernel.clone(dict(renamed)) for _ in plans]
-    for number, (variant, plan) in enumerate(zip(variants, plans, strict=True)):
+    # The first to run finds its inputs in no cache, so it is not one of those that are compared.
+    for number, plan in enumerate([plans[-1], *plans], -1):
+        variant = kernel.clone(renamed | _own_weights(kernel, number, body))
         _follow(variant, plan)
         variant.location = node_location(str(number))
+        body.add_op(variant)
     # Nothing reads the results, so they lie in the arena, as they would between two layers.
-    body.add_ops([*variants, YieldOp()])
+    body.add_op(YieldOp())
 
     main = Block(arg_types=body.arg_types)
     main.add_op(ApuStageOp(1, main.args, body))
