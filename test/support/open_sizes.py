@@ -1,6 +1,7 @@
 """Models with run-time sizes: running one on spoilt memory, and opening the sizes of a random graph."""
 
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 from onnx import ValueInfoProto, numpy_helper
@@ -69,12 +70,16 @@ class OpenCase:
             for name, array in self.case.feeds().items()
         }
 
+    @cached_property
+    def _interpreter(self):
+        return Interpreter(import_onnx(self.model(), dims=self.dims))
+
     def takes(self, feeds):
         """Whether both runtimes take these sizes. ONNX Runtime also pools with a window that overhangs the image."""
         if expected(self.model(), feeds) is None:
             return False
         try:
-            Interpreter(import_onnx(self.model(), dims=self.dims)).bind(list(feeds.values()))
+            self._interpreter.bind(list(feeds.values()))
         except SizeError:
             return False
         return True
