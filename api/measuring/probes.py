@@ -44,7 +44,7 @@ def _library(isa: InstructionSet) -> ctypes.CDLL:
 def time_probes(probes: Iterable[Probe], isa: InstructionSet, turns: int, threads: int = 1) -> dict[Probe, float]:
     """Each probe's seconds for a unit of its work. They take turns, and the least counts: other programs only add.
 
-    Threads share out a probe's bytes, and their units are added up.
+    Threads share out a probe's bytes, and their rates are added up.
     """
     sizes = {probe: max(1, round(probe.bytes / threads / GRAIN)) * GRAIN for probe in probes}
     buffer = allocate(threads * max(sizes.values()) + _SPARE_BYTES)
@@ -52,29 +52,28 @@ def time_probes(probes: Iterable[Probe], isa: InstructionSet, turns: int, thread
 
     library = _library(isa)
 
-    def run(probe: Probe, rounds: int, thread: int) -> tuple[float, float, float]:
-        """The start, the end, and the units of work."""
+    def run(probe: Probe, rounds: int, thread: int) -> tuple[float, float]:
+        """The seconds, and the units of work."""
         function = library[probe.function]
         function.restype = ctypes.c_double
         function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)
         address, start = buffer.ctypes.data + thread * sizes[probe], time.perf_counter()
         units = function(address, sizes[probe], rounds, probe.argument)
-        return start, time.perf_counter(), units
+        return time.perf_counter() - start, units
 
     rounds = dict.fromkeys(sizes, 1)
     least = dict.fromkeys(sizes, math.inf)
     with ThreadPoolExecutor(threads) as pool:
 
         def run_all(probe: Probe) -> tuple[float, float]:
-            """The seconds, and the units of work."""
-            starts, ends, units = zip(*pool.map(partial(run, probe, rounds[probe]), range(threads)), strict=True)
-            return max(ends) - min(starts), sum(units)
+            """The least seconds of any thread, and the units of work in a second of them all."""
+            runs = list(pool.map(partial(run, probe, rounds[probe]), range(threads)))
+            return min(seconds for seconds, _ in runs), sum(units / seconds for seconds, units in runs)
 
         for _ in range(turns):
             for probe in sizes:
                 # The first run fills the caches, and tells how many rounds make a turn.
                 while (seconds := run_all(probe)[0]) < TURN_SECONDS:
                     rounds[probe] = math.ceil(rounds[probe] * 1.5 * TURN_SECONDS / seconds)
-                seconds, units = run_all(probe)
-                least[probe] = min(least[probe], seconds / units)
+                least[probe] = min(least[probe], 1 / run_all(probe)[1])
     return least

@@ -186,7 +186,10 @@ def _print_profile(profile: Profile) -> None:
         print(f"{time}  {of_peaks}{launch['stage']:5}  {kernel:{width}}  {some_names(launch['nodes'])}")
     print(f"{duration(total):>10}  in all")
     if profile.peaks:
-        least = sum(max(bound.arithmetic_seconds, bound.moving_seconds) for bound in profile.bounds if bound)
+        least = sum(
+            max(bound.arithmetic_seconds, bound.moving_seconds) if bound else timing.seconds
+            for timing, bound in zip(profile.timings, profile.bounds, strict=True)
+        )
         print(f"{duration(least):>10}  if each kernel reached one of its peaks")
         print(f"peaks: {profile.peaks}")
     print_notes([profile.note] if profile.note else [])
