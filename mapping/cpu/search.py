@@ -70,7 +70,7 @@ def _orders(estimator: Estimator) -> Iterator[Order]:
     reduced_loops = tuple(
         (axis, factor) for axis, count in trips.items() if problem.is_reduced(axis) for factor in prime_factors(count)
     )
-    streamed = _streamed_axes(problem, tile)
+    streamed = _streamed_axes(problem, tile, estimator.is_threaded)
 
     for split in _reduction_splits(estimator, reduced_loops):
         # The reduction's outer part moves as one among the parallel loops, and its inner part stays innermost.
@@ -111,10 +111,12 @@ def _reduction_splits(estimator: Estimator, reduced_loops: Order) -> list[int]:
     return sorted({0, first_split_within(cpu.l2_bytes), first_split_within(cpu.l1_bytes)})
 
 
-def _streamed_axes(problem: Problem, tile: RegisterTile) -> list[Axis]:
+def _streamed_axes(problem: Problem, tile: RegisterTile, is_threaded: bool) -> list[Axis]:
     """The axes whose loops keep the result's order. Another order only pays for a reused or transposed operand."""
     parallel = [axis for axis in tile.axes if not problem.is_reduced(axis)]
     if problem.reduced:
+        if tile.slides and is_threaded:
+            return parallel  # Each thread then reads the rows that it wrote in the layer before.
         free = tile.row if tile.slides else tile.lane  # A window reuses its inputs along the other axes too.
         return [axis for axis in parallel if axis != free]
     if parallel and any(access.lane_stride(parallel[-1]) not in (0, 1) for access in problem.accesses):

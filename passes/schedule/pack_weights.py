@@ -85,12 +85,15 @@ class _Packing:
 
     def _panel(self, lane: str, size: int) -> int:
         """How many weights along the lanes lie side by side: a register tile's, if tiles start at multiples of that."""
-        loops = zip(self.mapping.loops, self.mapping.spans(self.space.sizes), strict=True)
+        boxes = list(self._boxes(lane))
+        spans = self.mapping.spans(self.space.sizes | {lane: max((box.extent for box in boxes), default=size)})
+        loops = zip(self.mapping.loops, spans, strict=True)
         panel = max(span for loop, span in loops if loop.axis[-1] == lane and loop.tag in (Tag.UNROLLED, Tag.VECTOR))
-        width = min(self.lanes, next_power_of_two(self.mapping.spans(self.space.sizes)[-1]))
-        if panel < size and any(box.start % panel != Index() for box in self._boxes(lane)):
+        width = min(self.lanes, next_power_of_two(spans[-1]))
+        is_whole_vectors = panel % width == 0
+        if panel < size and (not is_whole_vectors or any(box.start % panel != Index() for box in boxes)):
             return round_up(size + width - 1, width)  # One panel, in which a vector may start anywhere.
-        if panel < size and panel % width == 0 and prod(self.space.parallel.values()) == size:
+        if panel < size and prod(self.space.parallel.values()) == size:
             return width  # A single row waits for memory, which delivers more from several places than from one.
         if panel >= size:
             return round_up(panel, width)  # A dot product reads whole vectors, and others are quicker when aligned.

@@ -4,7 +4,7 @@ import pytest
 
 from afe.algebra.schedule import Loop, Mapping, Tag
 from afe.dialects import loop
-from afe.dialects.common.attributes import MappingAttr
+from afe.dialects.common.attributes import MappingAttr, layout_of
 from afe.runtime.interpreter import interpret
 from afe.targets.cpu import CACHE_LINE
 from support.few_bits import Product
@@ -92,3 +92,13 @@ def test_a_product_fetches_what_the_part_before_it_reads_in_the_next_tile(share_
     model = model_of("r = Relu(x) y = MatMul(r, w)", {"x": x}, w=normal(32, 8))
     module = mapped(model, "[d0, d1]", "[m by 2 computes(0) prefetches_in 1, m, c, k vector]", nested=True)
     assert share_fetched(module, x) == pytest.approx(3 / 4)
+
+
+def test_a_slice_that_is_one_register_tile_wide_is_a_panel():
+    x = normal(2, 8)
+    model = model_of("p = MatMul(x, w) y = ReduceSum(p, first)", {"x": x}, w=normal(8, 64), first=[0])
+    module = mapped(model, "[m, c, k by 8 unrolled, k vector]", "[d1 by 16 computes(0), d1, r0]", nested=True)
+    (weights,) = (
+        op.result for op in module_after("pack-weights", module, "avx2").walk() if op.name == "graph.constant"
+    )
+    assert layout_of(weights).axes == (((8, 16),), ((4, 128), (16, 1)))
