@@ -44,7 +44,7 @@ _ICE_LAKE = CpuCosts(
     winograd_transform_cycles=1.1,
     winograd_uncached_cycles_per_byte=0.2,
 )
-"""From `afe targets --measure` on a Xeon of that generation. It stands for all of Intel's processors with AVX-512."""
+"""From `afe targets --measure` and from timing models, on a Xeon. It stands for all Intel's processors with AVX-512."""
 
 DEFAULT_FAMILY = "zen3"
 FAMILIES = {
