@@ -89,14 +89,16 @@ def with_shapes(outputs, reference) -> list:
     return [got.reshape(want.shape) for got, want in zip(outputs, reference, strict=True)]
 
 
-def figures(turns: dict[str, list[float]]) -> dict:
-    times = {name: statistics.median(seconds) * 1e3 for name, seconds in turns.items()}
-    leads = {name: milliseconds / times["afe"] for name, milliseconds in times.items() if name != "afe"}
-    best = min((name for name in leads if name in RIVALS), key=leads.get, default=None)
+def figures(turns: dict[str, dict[int, float]]) -> dict:
+    """A machine's speed may jump between rounds, so a lead is the median of the leads within each round."""
+    times = {name: statistics.median(seconds.values()) * 1e3 for name, seconds in turns.items()}
+    rivals = [name for name in turns if name != "afe"]
+    ratios = {name: [seconds / turns["afe"][number] for number, seconds in turns[name].items()] for name in rivals}
+    leads = {name: statistics.median(ratios[name]) for name in rivals}
+    best = min((name for name in rivals if name in RIVALS), key=leads.get, default=None)
     if best is None:
         return {"ms": times, "leads": leads}
-    ratios = [theirs / ours for theirs, ours in zip(turns[best], turns["afe"], strict=True)]
-    quartiles = np.percentile(ratios, [25, 75]).tolist()
+    quartiles = np.percentile(ratios[best], [25, 75]).tolist()
     return {"ms": times, "leads": leads, "ratio": leads[best], "ratio_quartiles": quartiles}
 
 
@@ -135,22 +137,26 @@ def one_step(reference) -> float:
 
 def take_turns(engines: dict, feeds: dict, rounds: int) -> dict[str, list[float]]:
     """Each engine's median time in each round."""
-    return play({name: partial(take_turn, partial(run, feeds)) for name, run in engines.items()}, rounds, {})
+    turns = play({name: partial(take_turn, partial(run, feeds)) for name, run in engines.items()}, rounds, {})
+    return {name: list(seconds.values()) for name, seconds in turns.items()}
 
 
-def play(players: dict[str, Callable[[], float]], rounds: int, absent: dict[str, str]) -> dict[str, list[float]]:
-    """The times of each player's turns. One that fails on the way is left out, and `absent` is told why."""
+def play(players: dict[str, Callable[[], float]], rounds: int, absent: dict[str, str]) -> dict[str, dict[int, float]]:
+    """The time of each player's turns, by round. One that fails on the way is left out, and `absent` is told why.
+
+    The first player's turn is in the middle of a round, and the next two have theirs just before and after it.
+    """
     names = list(players)
-    turns = {name: [] for name in names}
+    order = [*reversed(names[1::2]), *names[::2]]
+    turns = {name: {} for name in names}
     for number in range(rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
-            is_slow = name in MODULES and turns[name] and min(turns[name]) > SLOW_SECONDS
+        for name in order:
+            is_slow = name in MODULES and turns[name] and min(turns[name].values()) > SLOW_SECONDS
             if name in absent or (is_slow and number % SLOW_STRIDE):
                 continue
             wait_until_idle()
             try:
-                turns[name].append(players[name]())
+                turns[name][number] = players[name]()
             except RivalError as error:
                 absent[name] = str(error)
     return {name: seconds for name, seconds in turns.items() if name not in absent}

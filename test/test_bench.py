@@ -38,7 +38,7 @@ def test_the_benchmark_reports_ratios_and_startup(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert [row["threads"] for row in report["speed"]] == [1, 2]
     for row in report["speed"]:
-        assert row["ratio"] == min(row["ms"][rival] for rival in RIVALS) / row["ms"]["afe"]
+        assert row["ratio"] == min(row["leads"][rival] for rival in RIVALS) > 0
     assert report["startup"][model]["compile"]["afe, cold cache"]["peak_mb"] > 10
 
 
@@ -48,6 +48,13 @@ def test_the_benchmark_times_no_wrong_answer(tmp_path, monkeypatch, capsys, wron
     onnx.save(classifier(), model := str(tmp_path / "m.onnx"))
     assert run.main([model]) == 1
     assert "failed: the outputs are off" in capsys.readouterr().out
+
+
+def test_a_lead_is_taken_within_each_round():
+    """The machine slows to a half between afe's second turn and the rival's."""
+    turns = {"afe": {0: 1, 1: 1, 2: 2}, "onnxruntime": {0: 3, 1: 6, 2: 6}, "mnn": {2: 8}}
+    figures = speed.figures(turns)
+    assert (figures["ratio"], figures["leads"]["mnn"]) == (3, 4)
 
 
 RIVAL = """
