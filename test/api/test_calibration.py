@@ -162,6 +162,7 @@ def test_degenerate_tensors_get_a_range(method, values):
     assert -np.inf < low <= high < np.inf
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_samples():
     def peak(count):
         tracemalloc.start()

@@ -75,7 +75,7 @@ def test_the_defaults_and_the_description(capsys):
     assert_same(afe.load_kernel("kernel_meta/cce_op.json")(y, x)[0], x - y)
 
 
-@pytest.mark.parametrize("rows", [3, 300], ids=["stack", "heap"])
+@pytest.mark.parametrize("rows", [3, pytest.param(300, marks=pytest.mark.slow)], ids=["stack", "heap"])
 def test_a_c_program_links_two_objects(rows):
     x = dsl.placeholder((rows, 37))
     y = TRANSFORMER["softmax"](x)
@@ -163,6 +163,7 @@ def test_softmax_is_one_kernel_that_works_on_a_few_rows_at_a_time():
     assert f"first compute: float32[{rows}, 1000]" in text
 
 
+@pytest.mark.slow
 def test_threads_and_overlapping_calls_change_nothing():
     x = dsl.placeholder((301, 517))
     path = build(".", [x], [TRANSFORMER["softmax"](x)])

@@ -30,6 +30,7 @@ def test_a_kernel_in_the_style_of_tbe():
     assert_same(afe.load_kernel("kernel_meta/k.json")(values)[0], abs(values))
 
 
+@pytest.mark.slow
 def test_every_form_of_import_gives_the_dsl_itself():
     program = """import afe
 assert afe.tbe.dsl.vcmp is afe.tbe.vcmp is afe.dsl.vcmp

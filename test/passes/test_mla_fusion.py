@@ -90,6 +90,7 @@ def test_a_residual_block_that_does_not_fit_is_fused():
     assert row.cycles < totals(mapped(module, fuse_layers=False))[0] / 2
 
 
+@pytest.mark.slow
 def test_rows_that_are_too_wide_are_cut_into_strips():
     build, module = bottleneck(small_npu(6000), height=12, width=96)
     assert [stack.columns > 0 for stack in stacks_in(mapped(module))] == [True]

@@ -66,6 +66,7 @@ def stage_of(count, side=4):
     return build, build.module([x], target_with(toy()))
 
 
+@pytest.mark.slow
 def test_homes_take_no_more_rounds_for_a_longer_stage(monkeypatch):
     """Two of these tensors do not fit on chip together, so every other one must go."""
     settle, rounds = StagePlan.settle, []

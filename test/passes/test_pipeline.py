@@ -103,6 +103,7 @@ def test_a_compile_resumes_from_the_text_after_every_pass(name):
         assert resumed.ir == program.ir, step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TINY)
 def test_the_generic_form_says_the_same(name):
     for step, module in history(name)[1].items():
@@ -128,6 +129,7 @@ def test_the_architecture_page_lists_the_passes():
     assert [name for name in PASSES if f"`{name}`" not in page] == []
 
 
+@pytest.mark.slow
 def test_two_cold_compiles_give_the_same_bytes(tmp_path):
     onnx.save(MODELS["convolutions"], tmp_path / "model.onnx")
     packages = []

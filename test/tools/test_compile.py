@@ -93,6 +93,7 @@ def test_debug_files_name_the_nodes():
     assert all(Path("out", lines["cce_full_path"]).is_file() for lines in maps)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch):
     monkeypatch.setenv("AFE_CACHE_DIR", str(tmp_path / "cache"))  # a cached package has no steps to show
     screen, terminal = pty.openpty()

@@ -37,6 +37,7 @@ def explore(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_fronts_files_have_the_prices_that_afe_map_gives_them(explore):
     points = explore(ARRAYS, "clock_mhz=100,400", models=("a", "b"))["points"]
     assert [point["pareto"] for point in points] == [False, True, False, True]  # a slower clock buys nothing

@@ -162,6 +162,7 @@ def test_a_long_name_goes_last_and_whole(afe):
     assert header.index("cycles") < 80
 
 
+@pytest.mark.slow
 def test_an_ascii_locale():
     onnx.save(small_model("Zoë/卷积"), "named.onnx")
     Path("named.yaml").write_text(MLSOC.replace("name: mlsoc", "name: Zoë"), "utf-8")

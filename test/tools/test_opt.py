@@ -66,6 +66,7 @@ def test_weights_come_back_from_the_side_file(folder):
 
 
 @pytest.mark.parametrize("too_large", ["model.mlir", "model.weights"])
+@pytest.mark.slow
 def test_a_full_disk_leaves_both_files_as_they_were(folder, too_large):
     assert main(["model.onnx", "-o", "model.mlir"]) == 0
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
