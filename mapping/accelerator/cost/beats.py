@@ -135,7 +135,7 @@ def shared_runs(digits: Iterable[Digit], beat: float) -> Runs:
     """
     length, count = np.float64(1), np.float64(1)
     for elements, stride in digits:
-        if np.isscalar(elements) and elements == 1:
+        if not isinstance(elements, np.ndarray) and elements == 1:
             continue
         joined = length + (elements - 1) * stride
         saves = np.ceil(joined / beat) < elements * np.ceil(length / beat)
