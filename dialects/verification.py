@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.exceptions import DiagnosticException
 
 from ..algebra.bounds import Branch, Domain, Interval
-from ..algebra.index import Index
+from ..algebra.index import Index, Variable
 from ..algebra.sizes import greatest
 from ..errors import AfeError, ModelError
 from . import apu, loop
@@ -111,8 +111,7 @@ class _AccessChecker:
             if isinstance(op, loop.AccessOp):
                 self._check_access(op, domain)
             elif isinstance(op, loop.ForOp):
-                counter = self._name(op.body.block.args[0])
-                self._check_block(op.body.block, domain.with_counter(counter, Interval(0, op.count.data - 1)))
+                self._check_loop(op, domain)
             elif isinstance(op, loop.IfOp):
                 self._check_sides(op, domain)
             elif isinstance(op, loop.LowOp):
@@ -128,6 +127,15 @@ class _AccessChecker:
         if isinstance(op, loop.LookupOp):
             return domain.with_counter(name, Interval(0, op.size.data - 1))
         return domain.with_counter(name, _ANY_INDEX)
+
+    def _check_loop(self, op: loop.ForOp, domain: Domain) -> None:
+        """The counter stays below the greatest count, and below the actual one if the loop is given that."""
+        counter = self._name(op.body.block.args[0])
+        domain = domain.with_counter(counter, Interval(0, op.count.data - 1))
+        for count in op.operands:
+            margin = Index(((Variable(self._name(count), 0), 1), (Variable(counter, 0), -1)), -1)
+            domain = domain.within(Branch([margin], is_then=True))
+        self._check_block(op.body.block, domain)
 
     def _check_sides(self, op: loop.IfOp, domain: Domain) -> None:
         """A condition that comes from the data may go either way, so it tells nothing."""

@@ -170,11 +170,11 @@ class CpuCosts:
     """The saved multiplications must take this many times as long as those sums."""
     strassen_loading_share: float = 0.5
     """Loading the enlarged weights may take this share of the arithmetic's time."""
-    strassen_cached_factors: float = 3
+    strassen_cached_factors: float = 6
     """The size up to which the left factors and the products stay in the caches, in sizes of the second."""
-    strassen_uncached_factor: float = 2
-    """How much longer the sums take if those are larger."""
-    strassen_level_factor: float = 1.5
+    strassen_uncached_cycles_per_byte: float = 0.045
+    """The further wait for each of their bytes, if they are larger."""
+    strassen_level_factor: float = 1.6
     """How much more each vector costs at the second level, whose sums spill and whose products are shallow."""
 
     def __post_init__(self) -> None:

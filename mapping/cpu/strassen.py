@@ -42,7 +42,7 @@ class Product:
         elements = rows * (self.depth + self.columns) * GROWTH**levels
         cycles = elements / cpu.isa.float_lanes * costs.strassen_sum_cycles
         if elements * FLOAT_BYTES > cpu.l2_bytes * costs.strassen_cached_factors:
-            cycles *= costs.strassen_uncached_factor
+            cycles += elements * FLOAT_BYTES * costs.strassen_uncached_cycles_per_byte
         return cycles * costs.strassen_level_factor ** (levels - 1)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import afe
 from afe.dialects import loop
+from afe.dialects.text import large_blobs, parse_module, print_module
 from afe.errors import MappingError
 from afe.runtime.interpreter import interpret
 from support import assert_close, onnxruntime_outputs
@@ -46,7 +47,10 @@ def two_windows(stride=1, window=3):
 def test_carried_halos_change_no_result(stride, window, tiles):
     model, module, root = two_windows(stride, window)
     root.mapping = mapping(f"[{tiles} computes(0, 1) carries(0, 1), y, x, fy, fx, k vector]")
-    assert_close(afe.compile(module).run(FEEDS), onnxruntime_outputs(model, FEEDS), 1e-5)
+    lowered = module_after("plan-memory", module, "avx2")
+    weights = {blob.digest: blob.array for blob in large_blobs(lowered)}
+    reread = parse_module(print_module(lowered), constant=weights.get)  # which checks that every access is in bounds
+    assert_close(afe.compile(reread).run(FEEDS), onnxruntime_outputs(model, FEEDS), 1e-5)
 
 
 @pytest.mark.parametrize(("carries", "rows"), [("", 6 * 8), ("carries(0, 1)", 24)])

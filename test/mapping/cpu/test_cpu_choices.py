@@ -72,10 +72,10 @@ layer        | avx512-vnni | avx512 | avx-vnni | avx2 | neon-dot | neon | portab
 stem         | 6x4         | 6x4    | 4x3      | 4x3  | 6x4      | 6x4  | 6x2      | 4x2
 3x3          | 6x4         | 6x4    | 6x2      | 6x2  | 6x4      | 6x4  | 6x2      | 4x2
 1x1          | 6x4         | 6x4    | 4x3      | 4x3  | 6x4      | 6x4  | 4x3      | 4x2
-late 3x3     | 6x4         | 6x4    | 6x2      | 6x2  | 6x4      | 6x4  | 6x2      | 4x2
+late 3x3     | 6x4         | 6x4    | 6x2      | 6x2  | 7x3      | 7x3  | 6x2      | 4x2
 grouped      | 14x2        | 14x2   | 6x2      | 6x2  | 6x4      | 6x4  | 6x2      | 4x2
 int8 1x1     | 8x3         | 8x3    | 6x2      | 5x2  | 6x4      | 14x2 | 4x3      | 2x4
-feed-forward | 9x3         | 9x3    | 4x3      | 4x3  | 6x4      | 6x4  | 4x3      | 4x2
+feed-forward | 6x4         | 6x4    | 4x3      | 4x3  | 6x4      | 6x4  | 4x3      | 4x2
 attention    | 5x5         | 5x5    | 6x2      | 6x2  | 5x5      | 5x5  | 4x3      | 4x2
 classifier   | 1x8         | 1x8    | 1x7      | 1x7  | 14x1     | 14x1 | 14x1     | 6x1
 depthwise    | 14x1        | 14x1   | 12x1     | 12x1 | 14x1     | 14x1 | 12x1     | 8x1
