@@ -19,7 +19,8 @@ from ..dialects.graph import ConstantOp, ContractionOp, YieldOp, constant_value
 from ..dialects.kernel import KernelOp
 from ..errors import TargetError
 from ..mapping.cpu.access import Extents
-from ..mapping.cpu.fusion import Part, best_tiling, every_tiling
+from ..mapping.cpu.fusion import best_tiling, every_tiling
+from ..mapping.cpu.parts import Part
 from ..mapping.cpu.search import best_mapping, runners_up
 from ..passes.rewriting import stages
 from ..passes.schedule.clusters import TILE

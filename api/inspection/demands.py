@@ -15,7 +15,7 @@ from ...dialects.common.module import target_of
 from ...dialects.common.tensors import dtype_of, sizes_of
 from ...dialects.graph import ArgsortOp, ConstantOp, OrderedOp, ScatterOp, StageOp
 from ...dialects.kernel import CompiledStageOp, KernelOp
-from ...mapping.cpu.fusion import Part
+from ...mapping.cpu.parts import Part
 from ...mapping.cpu.problem import Problem, periods_of
 from ...mapping.cpu.register_choices import register_tiles
 from ...mapping.cpu.registers import compute_cycles

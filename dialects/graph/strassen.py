@@ -6,7 +6,6 @@ into quarters. So a band of rows is a whole problem. Each level has a leading ax
 
 from collections.abc import Sequence
 from functools import cache
-from math import prod
 
 import numpy as np
 from xdsl.dialects.builtin import TensorType
@@ -99,9 +98,10 @@ class StrassenOutputOp(TransformOp):
         return rank_of(self.input) - rank_of(self.result) + 1
 
     def infer(self) -> TensorType:
-        require(dtype_of(self.input).kind == "f" and len(self.shape) >= 3, "it gives float matrices, in parts")
-        expected = _factors_shape((*self.shape[:-2], prod(self.shape[-2:])), self.levels)
-        require(self.shape[-2] == 2**self.levels, f"the result's rows must be in {2**self.levels} parts")
+        require(dtype_of(self.input).kind == "f" and rank_of(self.result) >= 3, "it gives float matrices, in parts")
+        *rows, parts, columns = self.shape
+        expected = _factors_shape((*rows, parts * columns), self.levels)
+        require(parts == 2**self.levels, f"the result's rows must be in {2**self.levels} parts")
         require(shape_of(self.input) == expected, f"the operand's shape must be {expected}")
         return tensor_type(self.shape, dtype_of(self.input))
 
@@ -113,7 +113,7 @@ class StrassenOutputOp(TransformOp):
 
     def element(self, at: Sequence[Index], *operands: Reader) -> Formula:
         *batch, m, part, k = at
-        side = 2**self.levels
+        side = 1 << self.levels
 
         @cache
         def block(products: tuple[int, ...], row: int, column: int) -> Formula:
@@ -121,7 +121,7 @@ class StrassenOutputOp(TransformOp):
             if len(products) == self.levels:
                 return operands[0]([*map(Index.of, products), *batch, m // side, k])
             half = side >> (len(products) + 1)
-            signs = [signs[row // half * 2 + column // half] for signs in RESULT]
+            signs = [product[row // half * 2 + column // half] for product in RESULT]
             inner = [block((*products, number), row % half, column % half) for number in range(PRODUCTS)]
             return _signed_sum(signs, inner)
 

@@ -9,7 +9,8 @@ from ...algebra.schedule import REGISTER_TAGS, Axis, Loop, Mapping, Tag
 from ...algebra.space import Space
 from ...targets.cpu import Cpu
 from .access import Extents
-from .fusion import FusedTiling, Part, best_tiling, every_tiling, tiling_with
+from .fusion import FusedTiling, best_tiling, every_tiling, tiling_with
+from .parts import Part
 
 GREATEST_SIZE_WEIGHT = 0.5
 """How much a tiling's slowness at the greatest size counts, beside its slowness at the typical size."""
@@ -22,7 +23,7 @@ def best_open_tiling(typical: Sequence[Part], greatest: Sequence[Part], cpu: Cpu
     """
     *producers, root = typical
     *great_producers, great_root = greatest
-    usual = tiling_with(great_root, great_producers, best_tiling(root, producers, cpu).tile, cpu)
+    usual = tiling_with(great_root, great_producers, best_tiling(root, producers, cpu, is_open=True).tile, cpu)
     large = [usual, *every_tiling(great_root, great_producers, cpu)]
     small = [tiling_with(root, producers, within(tiling.tile, root), cpu) for tiling in large]
     least_large, least_small = (min(tiling.cycles for tiling in tilings) for tilings in (large, small))

@@ -15,7 +15,8 @@ from ...dialects.common.interfaces import free_values
 from ...dialects.common.tensors import dtype_of, room_of
 from ...dialects.graph import ConcatOp, ConstantOp, PadOp, ReshapeOp, yielded
 from ...dialects.kernel import CompiledStageOp, KernelOp
-from ...mapping.cpu.fusion import FusedTiling, Part, best_tiling, every_tiling, tiling_with
+from ...mapping.cpu.fusion import FusedTiling, best_tiling, every_tiling, tiling_with
+from ...mapping.cpu.parts import Part
 from ...mapping.cpu.segments import Segment, memory_of, quickest_cover, smallest_cover
 from ...targets.cpu import Cpu
 from .clusters import MAX_PRODUCERS, Cluster, pads_of, readers_of

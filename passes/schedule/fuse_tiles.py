@@ -29,7 +29,8 @@ from ...dialects.common.tensors import bounds_of, dtype_of, is_open
 from ...dialects.graph import ConstantOp, ElementwiseOp, MatmulOp
 from ...dialects.graph.builder import is_streamed
 from ...dialects.kernel import CompiledStageOp, KernelOp, value_of
-from ...mapping.cpu.fusion import Part, best_tiling, shared_reads
+from ...mapping.cpu.fusion import best_tiling
+from ...mapping.cpu.parts import Part, shared_reads
 from ...targets.cpu import ALIASING_BYTES, Cpu
 from .clusters import MAX_PRODUCERS, TILE, Cluster, pads_of, readers_of
 from .fit_memory import clusters_within
@@ -96,8 +97,9 @@ class _Clustering:
         if any(map(self._is_best_alone, merged)):
             return
         *producers, root = (self.parts[member] for member in merged)
-        tiling = best_tiling(root, producers, self.cpu)
-        if tiling.held > self.cpu.l2_bytes and any(is_open(member.result) for member in merged):
+        has_open_size = any(is_open(member.result) for member in merged)
+        tiling = best_tiling(root, producers, self.cpu, has_open_size)
+        if tiling.held > self.cpu.l2_bytes and has_open_size:
             return  # It would gain only at sizes for which the last cache is too small, and lose at the others.
         if tiling.cycles < self._cycles_apart(clusters):
             self.clusters.update(dict.fromkeys(merged, Cluster(tuple(merged), tiling.cycles)))

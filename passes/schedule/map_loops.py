@@ -27,8 +27,9 @@ from ...dialects.common.tensors import is_open, sizes_of
 from ...dialects.graph import ConstantOp
 from ...dialects.kernel import KernelOp
 from ...mapping.cpu.access import Extents
-from ...mapping.cpu.fusion import FusedTiling, Part, best_tiling, prefetching_part, tiling_with
+from ...mapping.cpu.fusion import FusedTiling, best_tiling, prefetching_part, tiling_with
 from ...mapping.cpu.open_sizes import best_open_tiling, for_all_sizes, within
+from ...mapping.cpu.parts import Part
 from ...mapping.cpu.problem import Problem
 from ...mapping.cpu.search import best_mapping, candidates, runners_up
 from ...targets.cpu import Cpu
