@@ -92,6 +92,8 @@ class _Tally:
         self._own_cycles = Counter[int]()
         """What each step would take if no transfer held it up."""
         self._moved, self._busy = Counter[tuple[str, str]](), Counter[PortKey]()
+        self._unit_beats = Counter[PortKey]()
+        """The part of the ports' beats that the array and the vector unit take."""
         self._cycles = self._issuing = 0.0
 
     def add_alone(self, step: StageStep) -> None:
@@ -138,6 +140,7 @@ class _Tally:
         self._pieces[step.number].append((cost, times))
         self._moved.update({ends: times * size for ends, size in moved_by(cost, hardware).items()})
         self._busy.update({port: times * beats for port, beats in _busy_ports(cost, hardware).items()})
+        self._unit_beats.update({port: round(times * beats) for port, beats in cost.array_ports})
         self._issuing += times * cost.host_cycles
         return cost
 
@@ -152,17 +155,35 @@ class _Tally:
         self._issuing += commands * self._issue.dma
 
     def add_prefetches(self) -> None:
-        """They are issued last, and take what the group's own work leaves of the ports."""
+        """They are issued last, and take what the group's own transfers leave of the ports."""
         works = [planned_work(self._plan, fetch, "fetch") for fetch in self._group.prefetches]
         if not works:
             return
         issued = self._issuing + self._issue.dma
+        if issued < self._cycles:
+            self._cycles += round(sum(map(self._delay_by, works)) + self._overhang(works, self._cycles - issued))
         for work in works:
             self._add_move(None, work, 1)
         ports = {port for work in works for port in work.beats}
         busiest = max(self._busy[port] for port in ports) + self._issue.dma + works[-1].setup
         in_turn = max(issued + sum(work.move.cycles for work in works), self._issuing + works[-1].move.cycles)
         self._cycles = max(self._cycles, round(self._issue.start + max(busiest, in_turn) + STEP_CYCLES))
+
+    def _delay_by(self, work: MoveWork) -> float:
+        """DMA goes before the array, which slows down for as long as too little of a port is left for it."""
+        lasts, delay = max(work.beats.values(), default=0), 0.0
+        for port, beats in work.beats.items():
+            if needed := self._unit_beats[port] / self._cycles:
+                delay = max(delay, lasts - (lasts - beats) / needed)
+        return work.commands * delay
+
+    def _overhang(self, works: list[MoveWork], time_left: float) -> float:
+        """What remains of some transfers at the group's end. They stand still while a smaller one has either port."""
+        taken = max((self._busy[port] - self._unit_beats[port] for work in works for port in work.beats), default=0)
+        free_share = max(1 - taken / self._cycles, 0)
+        alone, waiting = sum(work.move.cycles for work in works), sum(work.commands * work.setup for work in works)
+        done = time_left * free_share / max(alone - waiting + waiting * free_share, 1)
+        return alone * max(1 - done, 0)
 
     def priced(self) -> PricedGroup:
         steps = [PricedStep(step, moves=list(_by_kind(self.moves[step.number]))) for step in self._group.steps]
