@@ -15,6 +15,7 @@ from .sizes import OpenSize, Size, as_index, greatest
 from .space import Lookup, PartialSum, Space
 
 LONG_ROW_LINES = 4
+"""Rounding up a longer row takes less than a quarter more memory."""
 _RANGING = "~"
 """The prefix of a variable that runs over a tile. Other variables say which tile it is."""
 
@@ -166,8 +167,8 @@ def aligned_row(length: int, itemsize: int) -> int:
     return round_up(length, line) if length > LONG_ROW_LINES * line else length
 
 
-def tile_layout(shape: Sequence[Size], itemsize: int) -> Layout:
-    """The layout of a producer's box: dense, but for long rows, and planes or rows that would share cache sets.
+def tile_layout(shape: Sequence[Size], itemsize: int, aligns_rows: bool = False) -> Layout:
+    """The layout of a producer's box: dense, unless planes, or a matrix's rows, would fight over cache sets.
 
     Open rows, and Winograd's planes, get their greatest room: straight code reads many, and wants constant offsets.
     """
@@ -178,7 +179,7 @@ def tile_layout(shape: Sequence[Size], itemsize: int) -> Layout:
         is_plane, is_matrix_row = axis < len(shape) - 3, len(shape) == 2
         if isinstance(stride, OpenSize) and (axis == len(shape) - 2 or axis < len(shape) - 4):
             stride = round_up(greatest(stride), 2 * line) + line  # An odd number of lines spreads over all sets.
-        if axis == len(shape) - 2 and isinstance(stride, int):
+        if aligns_rows and axis == len(shape) - 2 and isinstance(stride, int):
             stride = aligned_row(stride, itemsize)
         is_crowded = not isinstance(stride, OpenSize) and stride * itemsize % ALIASING_BYTES == 0
         if greatest(shape[axis]) > 1 and (is_plane or is_matrix_row) and is_crowded:

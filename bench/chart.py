@@ -13,7 +13,7 @@ from matplotlib.ticker import NullLocator
 TITLES = {
     "float": "float32",
     "wider": "float32, more",
-    "aside": "float32, never tuned on",
+    "aside": "float32, kept aside",
     "int8": "int8",
     "other": "other models",
 }
@@ -26,6 +26,7 @@ BAR_COLOUR = "#a9cbe8"
 TICKS = (0.5, 0.7, 1, 1.5, 2, 3, 4, 6)
 """A lead beyond the last is drawn there."""
 INCHES_A_ROW = 0.19
+WIDTH_INCHES = 9
 
 
 def lines_of(rows: list[dict]) -> list[tuple[str, str | None]]:
@@ -63,7 +64,7 @@ def draw(report: dict) -> Figure:
     rows, lines = report["speed"], lines_of(report["speed"])
     thread_counts = sorted({row["threads"] for row in rows})
     lowest = min((lead for row in rows for lead in row["leads"].values()), default=1)
-    figure = Figure(figsize=(2.6 + 3.2 * len(thread_counts), 1.3 + INCHES_A_ROW * len(lines)), layout="constrained")
+    figure = Figure(figsize=(WIDTH_INCHES, 1.3 + INCHES_A_ROW * len(lines)), layout="constrained")
     panels = figure.subplots(1, len(thread_counts), sharey=True, squeeze=False)[0]
     for axes, threads in zip(panels, thread_counts, strict=True):
         draw_panel(axes, lines, [row for row in rows if row["threads"] == threads])
@@ -96,6 +97,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("results", type=Path, help="the JSON file")
     parser.add_argument("picture", type=Path, help="an .svg or a .png to write")
     args = parser.parse_args(argv)
+    if not args.results.is_file():
+        parser.error(f"there is no file {args.results}; bench/run.py --json writes one")
     report = json.loads(args.results.read_text())
     if not report["speed"]:
         parser.error(f"{args.results} has no speeds")

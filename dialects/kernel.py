@@ -30,6 +30,8 @@ KEEPS_DENORMALS = "keeps_denormals"
 """A unit attribute on a `graph` op, for which a float32 under 1.2e-38 must not be taken for zero."""
 ZERO_ROWS = "zero_rows"
 """An attribute of a `graph.conv`: so many of its input's first and last rows are zero, and need not be multiplied."""
+ALIGNED_ROWS = "aligned_rows"
+"""A unit attribute on a fused producer, the long rows of whose boxes are to start on cache lines."""
 
 
 class KernelOp(IRDLOperation, Executable, ABC):
@@ -89,7 +91,7 @@ class KernelOp(IRDLOperation, Executable, ABC):
 
     def box_layout(self, box: Sequence[Span]) -> Layout:
         """How a part of a fused producer is stored."""
-        return tile_layout(self.box_sizes(box), dtype_of(self.result).itemsize)
+        return tile_layout(self.box_sizes(box), dtype_of(self.result).itemsize, ALIGNED_ROWS in self.attributes)
 
     def space(self, as_if_fused: bool = False) -> Space:
         """The kernel's iteration space. Its reads name SSA values: `inputs`, and the results of `producers`.

@@ -55,7 +55,7 @@ class Nest:
         region: Sequence[Span] | None = None,
         wanted: Sequence[Runs] = (),
     ):
-        """Its register tiles are to prefetch what is `wanted`."""
+        """`wanted` is memory of the kernel around this producer, for which its register tiles are to ask."""
         if kernel.mapping is None:
             raise MappingError("a kernel has no mapping: run map-loops first")
         self.build, self.isa, self.kernel, self.target = build, isa, kernel, target
@@ -67,10 +67,7 @@ class Nest:
         dimensions = _over_axes(spans, [step.axis for step in self.walker.loops])
         self.walker.needed = needed_taps(kernel, self.walker.loops, dimensions)
         self.elements = Elements(build, isa, dict(sources), dimensions, space.origins, kernel.keeps_denormals)
-        self.wanted = {kernel: wanted}
-        """What the kernel, or one of its producers, is to prefetch in the tile that is being written."""
-        self._outer_trips = 0
-        """How many of the kernel's loops lie around such a tile."""
+        self.wanted = wanted
 
     @property
     def blocks(self) -> Size:
@@ -90,8 +87,6 @@ class Nest:
         placed = {number for step in walker.loops[shared:] for number in step.computes}
 
         def in_block(tile: LoopTile) -> None:
-            if shared:
-                self._plan_prefetches(shared - 1, tile)
             self._compute([number for number in range(len(self.kernel.producers)) if number not in placed], tile)
             self._descend(shared, tile)
 
@@ -109,7 +104,6 @@ class Nest:
             self._descend_with_halos(depth, tile)
             return
         for inner in walker.iterations(depth, tile):
-            self._plan_prefetches(depth, inner)
             self._compute(step.computes, inner)
             self._descend(depth + 1, inner)
 
@@ -130,18 +124,17 @@ class Nest:
                 carried[producer] = self._new_buffer(producer, box), axis
 
         for inner in self.walker.iterations(depth, tile):
-            self._plan_prefetches(depth, inner)
             trip = inner.trips[-1].number
             boxes, earlier_boxes = boxes_at(trip), boxes_at((trip - 1).at_least(0))
             for producer in (self.kernel.producers[number] for number in sorted(step.computes)):
                 box = boxes[producer.result]
                 if producer not in carried:
-                    self._compute_box(producer, box)
+                    self._compute_box(producer, box, inner)
                     continue
                 buffer, axis = carried[producer]
                 part = self._holding(buffer, producer, box)
                 shift = box[axis].start - earlier_boxes[producer.result][axis].start
-                self._fill(producer, part, carry_halo(self.build, self.isa, part, box, axis, shift, trip))
+                self._fill(producer, part, carry_halo(self.build, self.isa, part, box, axis, shift, trip), inner)
             self._descend(depth + 1, inner)
 
     def _boxes_of(self, tile: LoopTile) -> dict[object, list[Span]]:
@@ -154,21 +147,18 @@ class Nest:
         own = [cover([parallel[name]], self.sizes[name]) for name in self.space.parallel]
         return self._boxes(parallel) | {self.kernel.result: own}
 
-    def _plan_prefetches(self, depth: int, tile: LoopTile) -> None:
-        """Find what is to be prefetched during a tile, if the loop that picked it asks for that."""
-        step = self.walker.loops[depth]
-        if step.prefetches_in is None or self.space.extents:
-            return
-        span = tile.spans[step.name]
-        following = replace(tile, spans=tile.spans | {step.name: replace(span, start=span.start + span.extent)})
-        boxes = self._boxes_of(tile), self._boxes_of(following)
-        runs = runs_to_prefetch(self.kernel, step.prefetches_in, self.elements.sources, self.target, *boxes)
-        self.wanted = {[*self.kernel.producers, self.kernel][step.prefetches_in]: list(runs)}
-        self._outer_trips = len(tile.trips)
-
-    def _prefetch_wanted(self, tile: LoopTile) -> None:
-        for runs in self.wanted.get(self.kernel, ()):
-            runs.prefetch(self.build, tile.trips[self._outer_trips :])
+    def _wanted_in(self, part: KernelOp, tile: LoopTile) -> tuple[list[Runs], int]:
+        """What a producer, or the kernel itself, is to prefetch in a tile; and how many loops lie around its share."""
+        number = [*self.kernel.producers, self.kernel].index(part)
+        for depth, (step, trip) in enumerate(zip(self.walker.loops, tile.trips, strict=False)):
+            if step.prefetches_in == number and not self.space.extents:
+                span = trip.spans[step.name]
+                following = trip.spans | {step.name: replace(span, start=span.start + span.extent)}
+                boxes = self._boxes_of(LoopTile(trip.spans)), self._boxes_of(LoopTile(following))
+                return list(
+                    runs_to_prefetch(self.kernel, number, self.elements.sources, self.target, *boxes)
+                ), depth + 1
+        return [], 0
 
     def _compute(self, numbers: Sequence[int], tile: LoopTile) -> None:
         """Compute the part of some fused producers that a tile reads."""
@@ -177,12 +167,12 @@ class Nest:
         boxes = self._boxes_of(tile)
         for number in sorted(numbers):
             producer = self.kernel.producers[number]
-            self._compute_box(producer, boxes[producer.result])
+            self._compute_box(producer, boxes[producer.result], tile)
 
-    def _compute_box(self, producer: KernelOp, box: Sequence[Span]) -> None:
-        """Compute a part of a producer into a new buffer."""
+    def _compute_box(self, producer: KernelOp, box: Sequence[Span], tile: LoopTile) -> None:
+        """Compute the part of a producer that a tile reads into a new buffer."""
         box = [self._named(span) for span in box]
-        self._fill(producer, self._holding(self._new_buffer(producer, box), producer, box), box)
+        self._fill(producer, self._holding(self._new_buffer(producer, box), producer, box), box, tile)
 
     def _new_buffer(self, producer: KernelOp, box: Sequence[Span]) -> SSAValue:
         """A buffer for a part of a producer, with its padding filled in."""
@@ -202,12 +192,11 @@ class Nest:
             origin = tuple(start - before for start, before in zip(origin, border.before.data, strict=True))
         return Source(buffer, producer.box_layout(box), origin)
 
-    def _fill(self, producer: KernelOp, part: Source, region: Sequence[Span]) -> None:
+    def _fill(self, producer: KernelOp, part: Source, region: Sequence[Span], tile: LoopTile) -> None:
         """Compute a region of a producer, where later loops will read it."""
+        wanted, _ = self._wanted_in(producer, tile)
         with self.build.located(producer.location):
-            Nest(
-                self.build, self.isa, producer, self.elements.sources, part, region, self.wanted.get(producer, ())
-            ).lower()
+            Nest(self.build, self.isa, producer, self.elements.sources, part, region, wanted).lower()
         self.elements.sources[producer.result] = part
 
     def _named(self, span: Span) -> Span:
@@ -232,15 +221,21 @@ class Nest:
         else:
             if self.walker.loops[-1].prefetches:
                 self._prefetch_results(depths, tile, indices)
-            self._accumulation(reduction).run(depths, tile, self.space.body, store)
+            self._accumulation(reduction, tile).run(depths, tile, self.space.body, store)
 
-    def _accumulation(self, reduction: Reduce) -> Accumulation:
+    def _accumulation(self, reduction: Reduce, tile: LoopTile) -> Accumulation:
+        wanted, outer_loops = (self.wanted, 0) if self.wanted else self._wanted_in(self.kernel, tile)
+
+        def prefetch(inner: LoopTile) -> None:
+            for runs in wanted:
+                runs.prefetch(self.build, inner.trips[outer_loops:])
+
         if (inner := self.space.partial_sum) is not None:
             return NestedAccumulation(reduction, inner, self.walker, self.elements)
         has_dot = any(step.tag is Tag.DOT for step in self.walker.loops)
         is_paired = has_dot and float_factors(reduction) and not self.walker.is_reduced(len(self.walker.loops) - 1)
         kind = PairedAccumulation if is_paired else Accumulation
-        return kind(reduction, self.walker, self.elements, self._prefetch_wanted)
+        return kind(reduction, self.walker, self.elements, prefetch)
 
     def _prefetch_results(self, depths: Sequence[int], tile: LoopTile, indices: tuple[Index, ...]) -> None:
         """Ask for the cache lines that the epilogue will write and read, so that they arrive during the reduction."""

@@ -4,15 +4,15 @@
     %y = graph.concat %a, %b axis 1 : tensor<4x5xf32>   %y = graph.concat %a, %b axis 1 : tensor<4x5xf32>
 
 A part that cannot be, such as an input or a part of two wholes, is copied by a kernel of its own. The state is
-laid out as it lies in its room, so the old part of a cache that grows is in place already. The rows of a matrix
-that a matmul loads as vectors start on cache lines.
+laid out as it lies in its room, so the old part of a cache that grows is in place already. Long rows that are
+loaded many times start on cache lines.
 """
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
@@ -21,9 +21,11 @@ from ...algebra.layout import Layout
 from ...algebra.regions import aligned_row
 from ...algebra.sizes import Size, dims_in
 from ...dialects.common.attributes import is_dense, layout_of, with_layout
+from ...dialects.common.module import target_of
 from ...dialects.common.tensors import dtype_of, is_open, rank_of, room_of, shape_of, sizes_of
 from ...dialects.graph import ConcatOp, MatmulOp, PadOp, ReshapeOp, SetSizeOp
-from ...dialects.kernel import KernelOp
+from ...dialects.kernel import ALIGNED_ROWS, KernelOp
+from ..goals import Goal
 from .state_layouts import appends, lay_out_state, reads_any_layout
 from .traversal import compiled_stages, tensor_blocks
 
@@ -84,9 +86,17 @@ def assign_layouts(block: Block, kind: type[KernelOp], appending: Collection[Con
             placed.add(Rewriter.replace_value_with_new_type(value, with_layout(value, layout)))
 
 
-def align_columns(block: Block) -> None:
-    """Start each row of a matmul's right-hand matrix on a cache line, as its vectors are loaded many times."""
-    for kernel in [op for op in block.ops if isinstance(op, KernelOp)]:
+def _has_unaligned_rows(value: SSAValue) -> bool:
+    columns = sizes_of(value)[-1:]
+    return any(isinstance(size, int) and aligned_row(size, dtype_of(value).itemsize) != size for size in columns)
+
+
+def align_rows(block: Block) -> None:
+    """Start the rows of fused producers and of matmuls' right sides on cache lines, as they are loaded many times."""
+    for kernel in [op for op in block.ops if isinstance(op, KernelOp) and op.mapping is None]:
+        for producer in kernel.producers:
+            if _has_unaligned_rows(producer.result):
+                producer.attributes[ALIGNED_ROWS] = UnitAttr()
         value, readers = kernel.result, [use.operation for use in kernel.result.uses]
         are_products = all(isinstance(op, MatmulOp) and op.rhs is value and reads_any_layout(op) for op in readers)
         if readers and are_products and is_dense(value) and not is_open(value) and dtype_of(value).kind == "f":
@@ -99,10 +109,16 @@ def align_columns(block: Block) -> None:
 class AssignLayoutsPass(ModulePass):
     name = "assign-layouts"
 
+    optimize: str = "speed"
+    max_memory: int | None = None
+    """With a limit, or with `optimize="size"`, no memory is spent on aligning rows."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        aligns_rows = self.max_memory is None and Goal.named(self.optimize).may_enlarge_weights(target_of(op).cpu.isa)
         lay_out_state(op)
         appending = set(appends(op).values())
         for stage in compiled_stages(op):
             for block in tensor_blocks(stage):
                 assign_layouts(block, stage.KERNEL, appending)
-                align_columns(block)
+                if aligns_rows:
+                    align_rows(block)

@@ -56,6 +56,7 @@ MAX_PLACES = 8
 """The most elements of an op that a kernel computes for one result. In a chain of diamonds they would multiply."""
 MAX_UNPACKING_OPS = 4
 MIN_GATHERED_ROWS = 512
+"""From so many on, rows with gaps between them crowd the sets of the second cache. At half, a copy gains nothing."""
 MAX_ROWS_IN_PLACE = 8
 """The most rows that read a transposed or narrow matrix where it lies, as a token's queries read a cache of keys."""
 

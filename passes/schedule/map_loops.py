@@ -132,7 +132,7 @@ def _tile_loops(kernel: KernelOp, tiling: FusedTiling, inner: Mapping) -> list[L
 def fused_mappings(
     kernel: KernelOp, cpu: Cpu, tile: Extents | None = None, ranks: dict[KernelOp, int] | None = None
 ) -> tuple[Mapping, ...]:
-    """The mappings that a kernel's producers and then the kernel itself would get. They are not changed.
+    """The mappings that a kernel's producers and then the kernel itself would get. The IR is left as it was.
 
     `tile` takes the place of the quickest tiles. A kernel in `ranks` gets the mapping so many places behind its best.
     """
@@ -140,12 +140,13 @@ def fused_mappings(
     given = [producer.mapping for producer in producers]
     if tile is not None:
         kernel.attributes[TILE] = IntsAttr.of(tile.get(name, 0) for name in kernel.dimensions)
-    own = _map_tiled(kernel, cpu, ranks or {})
-    mappings = [producer.mapping.data for producer in producers if producer.mapping is not None]
-    kernel.attributes = attributes
-    for producer, mapping in zip(producers, given, strict=True):
-        producer.mapping = mapping
-    return (*mappings, own)
+    try:
+        own = _map_tiled(kernel, cpu, ranks or {})
+        return (*(producer.mapping.data for producer in producers if producer.mapping is not None), own)
+    finally:
+        kernel.attributes = attributes
+        for producer, mapping in zip(producers, given, strict=True):
+            producer.mapping = mapping
 
 
 def _widened(mapping: Mapping, space: Space, problem: Problem, is_threaded: bool) -> Mapping:

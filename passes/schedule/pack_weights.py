@@ -49,7 +49,8 @@ class _Packing:
     def layout(self, names: list[str | None], shape: tuple[int, ...], itemsize: int) -> Layout:
         """The blocks that outer loops take, then what is left of the axes, then a panel's lanes, then a dot's bytes.
 
-        So the weights are read from first to last. `names` has the dimension that indexes each of their axes.
+        So the weights are read from first to last. Under `[c by 128, k by 48 prefetches, ...]`, a matrix [512, 96] is
+        laid out as [4 blocks of c][2 panels of k][128 of c][48 of k]. `names` has the dimension of each of its axes.
         """
         inner: list[tuple[int, int]] = []
         if (lane := self._dimension(Tag.VECTOR, names)) is not None and lane not in self.space.reduced:
@@ -66,7 +67,7 @@ class _Packing:
             axis = names.index(name)
             if block < extents[axis] and block % panels.get(axis, 1) == 0:
                 if extents[axis] < shape[axis] and extents[axis] % block != 0:
-                    break
+                    break  # Digits cannot describe a block that does not divide the one around it.
                 outer.append((axis, ceil_div(extents[axis], block)))
                 extents[axis] = block
         for axis in sorted(range(len(shape)), key=lambda axis: names[axis] in self.space.reduced):
@@ -109,11 +110,12 @@ class _Packing:
             boxes = list(self._boxes(name))
             width = max((box.extent for box in boxes), default=self.space.parallel[name])
             if any(box.start % width != Index() for box in boxes):
-                return
+                return  # The boxes overlap, so no order reads the weights just once.
             yield name, width
         for loop in outer[: depth + 1]:
             if not set(loop.axis) <= set(names):
                 continue
+            # A step along a collapsed axis takes some whole runs of the later dimensions, or a part of one.
             for position, name in enumerate(loop.axis):
                 later = prod(self.space.sizes[other] for other in loop.axis[position + 1 :])
                 if loop.tile % later == 0:

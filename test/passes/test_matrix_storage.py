@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 
 import afe
+from afe.algebra.index import Index
+from afe.algebra.regions import Span
+from afe.api.compiler import run_passes
 from afe.dialects.common.attributes import layout_of
 from afe.dialects.common.tensors import dtype_of, size_of
 from afe.dialects.graph import ConstantOp, MatmulOp
+from afe.passes.schedule.assign_layouts import AssignLayoutsPass
 from support import assert_close, onnxruntime_outputs
 from support.onnx_text import model_of, normal
-from support.pipeline import module_after
+from support.pipeline import kernels_of, module_after, nest
 
 HALVES = normal(64, 64).astype(np.float16)
 
@@ -42,3 +46,18 @@ def test_each_head_of_a_long_sequences_values_is_copied_together(length, reader)
     feeds = {"p": normal(2, 20, length), "v": normal(length, 2, 16)}
     model = model_of("t = Transpose <perm = [1, 0, 2]> (v)  y = MatMul (p, t)", feeds)
     assert right_side(model).owner.name == reader
+
+
+@pytest.mark.parametrize(
+    ("target", "limit", "stride"), [("avx2", None, 80), ("avx2", 10**9, 72), ("cortex-m4", None, 72)]
+)
+def test_a_producers_rows_are_aligned_only_where_memory_is_plentiful(target, limit, stride):
+    module = module_after(
+        "fuse",
+        model_of("p = MatMul (x, w)  y = MatMul (p, v)", {"x": normal(8, 4)}, w=normal(4, 72), v=normal(72, 4)),
+        target,
+    )
+    producer, _ = kernels = kernels_of(module)
+    nest(kernels)
+    run_passes(module, [AssignLayoutsPass(max_memory=limit)])
+    assert producer.box_layout([Span(Index(), 4), Span(Index(), 72)]).strides == (stride, 1)
