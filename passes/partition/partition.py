@@ -18,7 +18,7 @@ from ...dialects.common.locations import node_names
 from ...dialects.common.module import add_notice, main_function, target_of
 from ...dialects.common.reasons import set_reasons
 from ...dialects.common.tensors import dtype_of
-from ...dialects.graph import ConstantOp, ContractionOp
+from ...dialects.graph import ConstantOp, ContractionOp, DequantizeOp, Primitive, QuantizeOp, VectorOp
 from ...dialects.text import make_context
 from ...errors import InputError, ModelError, TargetError
 from ...targets.backend import Backend
@@ -34,6 +34,10 @@ from .placement_facts import is_conversion, operator_name
 
 _SHOWN = 8
 """The most nodes that one error names."""
+_NOTHING_TO_QUANTIZE = (
+    "the MLA takes only a quantized model, and --calibrate leaves one that has no convolution or matmul in float: "
+    "leave out --require mla, or give a model that is already in QDQ form"
+)
 
 
 def _pins(place: Assignments) -> Mapping[str, Backend]:
@@ -128,6 +132,10 @@ class PartitionPass(ModulePass):
             add_notice(module, advice)
         elif missed and not placement.groups:
             add_notice(module, "no part of the model runs on the MLA")
+            is_quantized = any(isinstance(op, QuantizeOp | DequantizeOp | VectorOp) for op in placement.places)
+            is_float = any(dtype_of(op.result).kind == "f" for op in missed if isinstance(op, Primitive))
+            if is_float and not is_quantized and not products:
+                advice = _NOTHING_TO_QUANTIZE
         if missed and self.require is not None:
             raise ModelError(
                 f"these nodes are not on the MLA:{_explained(placement, missed)}\n"

@@ -17,12 +17,16 @@ from ...dialects.tessellation import bytes_of
 from ...errors import InputError, ModelError
 from ...targets.backend import Backend
 from ...targets.target import Target
+from ..int8.vector_forms import has_instructions
 from ..mla.feasibility import Feasibility, rough_cycles, transfer_cycles
 from ..mla.hardware import Hardware
 from ..staging import leaving, schedule
 from .capacity import overflowing
 from .patterns import matches_any, suggestion
 from .placement_facts import crossing_bytes, has_kernel, is_conversion, operations, operator_name, refusal, variables
+
+_STILL_IN_FLOAT = "it is in float, and the vector unit runs only what quantizing has made into a program"
+"""The rules list `vector`, and not the ops that go into one, so they would be the wrong reason."""
 
 
 class PlacePin(NamedTuple):
@@ -118,7 +122,8 @@ class BackendChoice:
             if isinstance(op, ConstantOp) or self._pinned_to(op) not in (None, Backend.MLA):
                 continue
             if rule := refusal(self.rules.mla, op):
-                self._refuse([op], f"the MLA {rule}")
+                awaits_quantizing = self.target.has_vector_unit and has_instructions(op)
+                self._refuse([op], _STILL_IN_FLOAT if awaits_quantizing else f"the MLA {rule}")
             elif dims := dims_used(op):
                 self._refuse_open(op, dims)
             elif isinstance(op, Primitive) and variables([op]):
