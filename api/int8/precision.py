@@ -162,7 +162,8 @@ class Search:
 
         if margin(self.kept) >= 0:
             return self.kept
-        time = sum(self.costs.layer_on_mla(op, Precision.INT8) for op in layers(self.block))
+        # If the layers take no time, only the steps that cost nothing fit the budget.
+        time = max(sum(self.costs.layer_on_mla(op, Precision.INT8) for op in layers(self.block)), 1)
         rungs = self._ladder(self.kept, TARGET_SQNR + _BEYOND_THE_TARGET)
         ladder = list(takewhile(lambda rung: rung.cost <= _BUDGET * time, rungs))
         profits = [_decibels(rung.harm) - _FAIR_GAIN * rung.cost / time for rung in ladder]
