@@ -122,6 +122,7 @@ class Expression:
             case "mad", (Node() as left, Node() as right, 0.0) if right.size < left.size and not self.scale.ndim:
                 return Node.of("mad", left, Node.of("mad", right, self.scale, 0.0), self.shift)
             case "mad", (Node(opcode="mad", sources=(x, float(a), float(b))), Node() as right, 0.0) if self._is_tame:
+                # ((x * a + b) * right) * scale + shift = (x * (a * scale) + b * scale) * right + shift
                 return Node.of("mad", Node.of("mad", x, a * self.scale, b * self.scale), right, self.shift)
             case _:
                 return Node.of("mad", node, self.scale, self.shift)

@@ -170,20 +170,32 @@ class _Tally:
         self._cycles = max(self._cycles, round(self._issue.start + max(busiest, in_turn) + STEP_CYCLES))
 
     def _delay_by(self, work: MoveWork) -> float:
-        """DMA goes before the array, which slows down for as long as too little of a port is left for it."""
-        lasts, delay = max(work.beats.values(), default=0), 0.0
+        """The cycles that the array loses to a transfer, as DMA goes first at a port that both use.
+
+        While a command lasts, the array gets only the beats that it leaves. Those are enough for some cycles of work
+        at full speed, and the rest of that time is lost.
+        """
+        duration, delay = max(work.beats.values(), default=0), 0.0
         for port, beats in work.beats.items():
-            if needed := self._unit_beats[port] / self._cycles:
-                delay = max(delay, lasts - (lasts - beats) / needed)
+            if needed_per_cycle := self._unit_beats[port] / self._cycles:
+                beats_left = duration - beats
+                cycles_of_work = beats_left / needed_per_cycle
+                delay = max(delay, duration - cycles_of_work)
         return work.commands * delay
 
     def _overhang(self, works: list[MoveWork], time_left: float) -> float:
-        """What remains of some transfers at the group's end. They stand still while a smaller one has either port."""
+        """The cycles that some transfers still need at the group's end, when they have the ports to themselves.
+
+        Until then they stand still while a smaller one has either port, so their data moves in only a share of the
+        cycles. Their setup needs no port, and is not slowed.
+        """
         taken = max((self._busy[port] - self._unit_beats[port] for work in works for port in work.beats), default=0)
         free_share = max(1 - taken / self._cycles, 0)
-        alone, waiting = sum(work.move.cycles for work in works), sum(work.commands * work.setup for work in works)
-        done = time_left * free_share / max(alone - waiting + waiting * free_share, 1)
-        return alone * max(1 - done, 0)
+        alone, setup = sum(work.move.cycles for work in works), sum(work.commands * work.setup for work in works)
+        # They would take (alone - setup) / free_share + setup. Only free cycles are counted, as there may be none.
+        free_cycles_needed = max(alone - setup + setup * free_share, 1)
+        share_done = time_left * free_share / free_cycles_needed
+        return alone * max(1 - share_done, 0)
 
     def priced(self) -> PricedGroup:
         steps = [PricedStep(step, moves=list(_by_kind(self.moves[step.number]))) for step in self._group.steps]

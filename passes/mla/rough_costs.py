@@ -114,7 +114,11 @@ class RoughStack:
         return beats
 
     def _scales(self) -> Sequence[int]:
-        """Channels go in whole steps of the first layer. With planes it is one: a sample's weights are packed so."""
+        """The sizes of stripe to try.
+
+        A stripe of channels is a multiple of those that the first layer unrolls. If that layer writes planes, it is
+        exactly those: its sample was mapped with the weights packed in blocks of that many filters.
+        """
         if not self.shape.by_channels:
             return ROW_SCALES
         first = next(member for member in self.shape.members if isinstance(member.step, LayerStep))
