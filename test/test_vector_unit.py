@@ -10,18 +10,22 @@ import afe
 from afe.api.compiler import read_model, run_passes
 from afe.api.inspection.estimates import counted_estimates, layer_estimates
 from afe.api.inspection.timeline import record_timeline
+from afe.api.int8.costs import Costs
 from afe.api.int8.precision_file import op_names
 from afe.api.int8.quantization import Int8Options, quantize_module
 from afe.api.mapper import map_model
 from afe.dialects.common.module import main_function, set_target
+from afe.dialects.common.tensors import dtype_of
+from afe.dialects.graph import ConvOp, ElementwiseOp, MatmulOp, TransposeOp
 from afe.passes.int8.quantize_plan import can_take_words, layers
 from afe.passes.pipeline import QUANTIZE, SIMPLIFY, configured
 from afe.runtime.interpreter import interpret
 from afe.targets.accelerator import VectorUnit
 from support.accelerators import memory, toy
 from support.flow import assert_same_bits, backends, flow
+from support.int8 import named, ops_of
 from support.mla import target_with
-from support.onnx_text import model_of
+from support.onnx_text import model_of, normal
 from support.oracle import assert_close, onnxruntime_outputs
 from support.vector import decoder_block, mobile_block, resizing_block, transformer_block
 
@@ -131,6 +135,50 @@ def test_a_program_reads_reshaped_sums_in_their_stage():
     model = model_of(nodes, samples[0], w=weights, shape=np.array([1, -1, 1]))
     stages = backends(flow(quantized(model, samples, "int8"), TARGET, whatever_it_costs=True))
     assert [backend for backend in stages if backend != "EV"] == ["MLA"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "channels", "transposes"),
+    [
+        ("first = Conv (x, w)  joined = Add (first, x)", 4, 2),
+        ("first = Conv (x, w)  joined = Concat <axis = 1> (x, first)", 8, 2),
+        ("first = Conv (x, w)  joined = Mul (z, first)", 4, 3),
+        ("active = Relu (x)  first = Conv (active, w)  joined = Sub (x, first)", 4, 3),
+    ],
+)
+def test_an_input_that_skips_a_layer_joins_it_channels_last(nodes, channels, transposes):
+    """Only the inputs and the output are transposed, so the next layer finds its channels side by side."""
+    feeds = {"x": normal(1, 4, 5, 6), "z": normal(1, 4, 5, 6)[:, ::-1].copy()}
+    weights = {"w": normal(4, 4, 1, 1), "v": normal(3, channels, 1, 1)}
+    model = model_of(f"{nodes}  positive = Relu (joined)  y = Conv (positive, v)", feeds, **weights)
+    module = in_integers(model, TARGET)
+    assert len(ops_of(module, TransposeOp)) == transposes
+    assert isinstance(ops_of(module, ConvOp)[-1].input.owner, ElementwiseOp)
+    assert_close(interpret(module, list(feeds.values())), onnxruntime_outputs(model, feeds))
+
+
+def test_an_input_that_is_added_to_the_output_is_added_channels_last():
+    feeds = {"x": normal(1, 4, 5, 6)}
+    model = model_of("sums = Conv (x, w)  y = Add (sums, x)", feeds, w=normal(4, 4, 1, 1))
+    module = in_integers(model, TARGET)
+    (add,) = ops_of(module, ElementwiseOp)
+    assert isinstance(add.inputs[0].owner, ConvOp)
+    assert len(ops_of(module, TransposeOp)) == 2
+    assert_close(interpret(module, list(feeds.values())), onnxruntime_outputs(model, feeds))
+
+
+def test_a_model_without_layers_is_refused_for_being_in_float():
+    feeds = {"x": normal(4, 16)}
+    with pytest.raises(afe.AfeError, match=r"\(softmax\): it is in float.*\n.*no convolution or matmul.*QDQ form"):
+        afe.compile(named(model_of("y = Softmax (x)", feeds)), TARGET, calibration=[feeds], require="mla")
+
+
+def test_layers_that_take_no_time_leave_no_budget_for_more_bits(monkeypatch):
+    monkeypatch.setattr(Costs, "layer_on_mla", lambda self, op, precision: 0 if precision == "int8" else 1)
+    monkeypatch.setattr("afe.api.int8.precision.TARGET_SQNR", 90)
+    feeds = {"x": normal(8, 16)}
+    module = quantized(model_of("y = MatMul (x, w)", feeds, w=normal(16, 4)), [feeds], "auto")
+    assert [dtype_of(op.lhs).itemsize for op in ops_of(module, MatmulOp)] == [1]
 
 
 def test_tensors_that_stay_on_chip_do_not_keep_a_block_off_the_mla():

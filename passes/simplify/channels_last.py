@@ -14,7 +14,7 @@ from itertools import pairwise
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ...algebra.sizes import product, reshape_groups
@@ -23,6 +23,7 @@ from ...dialects.common.tensors import bounds_of, room_of, sizes_of
 from ...dialects.graph import (
     BroadcastOp,
     ConcatOp,
+    ConvOp,
     GatherOp,
     GraphBuilder,
     PadOp,
@@ -96,9 +97,59 @@ def _extends_an_input(op: Primitive) -> bool:
     return isinstance(op, ConcatOp) and isinstance(op.inputs[0], BlockArgument) and is_returned
 
 
+def _transposes_for_free(value: SSAValue, back: Sequence[int]) -> bool:
+    is_foldable = isinstance(value.owner, ConstantOp) and value.owner.blob.is_bound
+    return is_foldable or _free_source(value, back) is not None
+
+
+def _follows_convolution(value: SSAValue) -> bool:
+    pending, seen = [value.owner], set[Operation]()
+    while pending:
+        op = pending.pop()
+        if isinstance(op, ConvOp):
+            return True
+        if isinstance(op, Operation) and op not in seen:
+            seen.add(op)
+            pending += [operand.owner for operand in op.operands]
+    return False
+
+
+def _is_transpose_by(op: Operation, axes: Sequence[int]) -> bool:
+    return isinstance(op, TransposeOp) and list(op.axes.data) == list(axes)
+
+
+def _is_transposed_later(value: SSAValue, back: Sequence[int]) -> bool:
+    """Whether a transpose that sank from here could meet one by `back`."""
+    pending, seen = [use.operation for use in value.uses], set[Operation]()
+    while pending:
+        op = pending.pop()
+        if _is_transpose_by(op, back):
+            return True
+        if isinstance(op, _SINKABLE) and op not in seen:
+            seen.add(op)
+            pending += [use.operation for use in op.result.uses]
+    return False
+
+
+def _is_worth_transposing(op: Primitive, sinking: TransposeOp, others: Sequence[SSAValue]) -> bool:
+    """Whether to give the other operands new transposes, as for a residual add that reads the model's input.
+
+    Either other readers have those transposes already, or they take the place of a later one that is no smaller.
+    Only what precedes all convolutions yields, and only to what follows one, so the op is never turned back.
+    """
+    if not isinstance(op, Pointwise | ConcatOp) or sum(map(room_of, others)) > room_of(op.result):
+        return False
+    back = _inverse(sinking.axes.data)
+    are_shared = all(any(_is_transpose_by(use.operation, back) for use in value.uses) for value in others)
+    costs_nothing = are_shared and room_of(op.result) == room_of(sinking.result)
+    if not costs_nothing and not _is_transposed_later(op.result, back):
+        return False
+    return _follows_convolution(sinking.input) and not any(map(_follows_convolution, others))
+
+
 @rule(Primitive)
 def sink_transpose(op: Primitive, build: GraphBuilder) -> SSAValue | None:
-    """Moves a transpose from an op's operands to its result, unless another operand would need a new one."""
+    """Moves a transpose from an op's operands to its result, unless that would add to the transposes."""
     if not isinstance(op, _SINKABLE) or _extends_an_input(op):
         return None
     owners = [value.owner for value in op.inputs]
@@ -107,14 +158,14 @@ def sink_transpose(op: Primitive, build: GraphBuilder) -> SSAValue | None:
     ]
     if not transposes:
         return None
-    axes = max(transposes, key=lambda transpose: room_of(transpose.result)).axes.data
+    sinking = max(transposes, key=lambda transpose: room_of(transpose.result))
+    axes = sinking.axes.data
     back = _inverse(axes)
     if isinstance(op, GatherOp) and _moves_rows(op) and axes[op.axis.data] == len(axes) - 1:
         return None
-    for value in op.inputs:
-        is_foldable = isinstance(value.owner, ConstantOp) and value.owner.blob.is_bound
-        if not is_foldable and _free_source(value, back) is None:
-            return None
+    others = [value for value in op.inputs if not _transposes_for_free(value, back)]
+    if others and not _is_worth_transposing(op, sinking, others):
+        return None
     inputs = [_transposed(value, back, build) for value in op.inputs]
     return build.transpose(build.add(_on_other_axes(op, inputs, axes)), axes)
 

@@ -32,6 +32,25 @@ func.func @main(%x: tensor<5x2xf32>, %z: tensor<2x5xf32>) -> tensor<2x5xf32> {
 
 // -----
 
+// An input gets a new one if that spares one between convolutions.
+func.func @main(%x: tensor<1x5x2xf32>, %z: tensor<1x2x5xf32>) -> tensor<1x5x2xf32> {
+  %w = graph.constant [1.0, 2.0, 3.0, 4.0] : tensor<1x2x2xf32>
+  %conv = graph.conv %x, %w strides [1] dilations [1] before [0] after [0] groups 1 fill 0.0 : tensor<1x5x2xf32>
+  %first = graph.transpose %conv axes [0, 2, 1] : tensor<1x2x5xf32>
+  %sum = graph.add %first, %z : tensor<1x2x5xf32>
+  %last = graph.transpose %sum axes [0, 2, 1] : tensor<1x5x2xf32>
+  %y = graph.conv %last, %w strides [1] dilations [1] before [0] after [0] groups 1 fill 0.0 : tensor<1x5x2xf32>
+  func.return %y : tensor<1x5x2xf32>
+}
+
+// CHECK:       @main
+// CHECK:       %conv = graph.conv %x
+// CHECK-NEXT:  %[[Z:\w+]] = graph.transpose %z axes [0, 2, 1]
+// CHECK-NEXT:  %[[SUM:\w+]] = graph.add %conv, %[[Z]]
+// CHECK-NEXT:  %y = graph.conv %[[SUM]]
+
+// -----
+
 // It passes a reshape that merges neighbouring axes.
 func.func @main(%x: tensor<3x4x2xf32>) -> tensor<12x2xf32> {
   %first = graph.transpose %x axes [2, 0, 1] : tensor<2x3x4xf32>
