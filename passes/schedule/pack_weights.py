@@ -6,6 +6,7 @@ apu.kernel mapping [k by 16, m, c, k vector] { graph.matmul %x, %w }
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from math import prod
 
@@ -86,7 +87,7 @@ class _Packing:
 
     def _panel(self, lane: str, size: int) -> int:
         """How many weights along the lanes lie side by side: a register tile's, if tiles start at multiples of that."""
-        boxes = list(self._boxes(lane))
+        boxes = self._spans(lane)
         spans = self.mapping.spans(self.space.sizes | {lane: max((box.extent for box in boxes), default=size)})
         loops = zip(self.mapping.loops, spans, strict=True)
         panel = max(span for loop, span in loops if loop.axis[-1] == lane and loop.tag in (Tag.UNROLLED, Tag.VECTOR))
@@ -107,7 +108,7 @@ class _Packing:
         if depth is None:
             return
         for name in (name for name in self.space.parallel if name in names):
-            boxes = list(self._boxes(name))
+            boxes = self._spans(name)
             width = max((box.extent for box in boxes), default=self.space.parallel[name])
             if any(box.start % width != Index() for box in boxes):
                 return  # The boxes overlap, so no order reads the weights just once.
@@ -125,17 +126,21 @@ class _Packing:
                     return
                 yield name, 1
 
-    def _boxes(self, dimension: str) -> Iterator[Span]:
+    def _spans(self, dimension: str) -> list[Span]:
         """The parts of a fused producer along a dimension."""
+        axis = list(self.space.parallel).index(dimension)
+        return [box[axis] for box in self._boxes]
+
+    @cached_property
+    def _boxes(self) -> list[list[Span]]:
+        """The box of a fused producer, for each shape of its reader's tiles."""
         reader = self.kernel.parent_op()
         if not isinstance(reader, KernelOp) or reader.mapping is None:
-            return
+            return []
         loops, number = reader.mapping.data.loops, reader.producers.index(self.kernel)
         depth = max((depth for depth, loop in enumerate(loops, 1) if number in loop.computes), default=0)
-        axis = list(self.space.parallel).index(dimension)
         boxes = reader.box_finder()
-        for tile in tiles_of(loops[:depth], reader.dimensions):
-            yield boxes(tile)[self.kernel.result][axis]
+        return [boxes(tile)[self.kernel.result] for tile in tiles_of(loops[:depth], reader.dimensions)]
 
 
 def _pack(kernel: KernelOp, mapping: Mapping, isa: InstructionSet) -> None:
