@@ -155,9 +155,8 @@ class Nest:
                 span = trip.spans[step.name]
                 following = trip.spans | {step.name: replace(span, start=span.start + span.extent)}
                 boxes = self._boxes_of(LoopTile(trip.spans)), self._boxes_of(LoopTile(following))
-                return list(
-                    runs_to_prefetch(self.kernel, number, self.elements.sources, self.target, *boxes)
-                ), depth + 1
+                wanted = runs_to_prefetch(self.kernel, number, self.elements.sources, self.target, *boxes)
+                return list(wanted), depth + 1
         return [], 0
 
     def _compute(self, numbers: Sequence[int], tile: LoopTile) -> None:

@@ -90,7 +90,7 @@ def test_integer_layers_run_on_the_mla(name):
 
 
 def test_a_float_kernel_says_that_it_is_not_on_the_mla():
-    with pytest.warns(UserWarning, match="runs on the processor, and not on the MLA\n  abs: the MLA") as caught:
+    with pytest.warns(UserWarning, match="runs on the processor, and not on the MLA\n  abs: it is in float") as caught:
         path = build_for_mla(abs, sample((4, 5)))
     assert caught[0].filename.endswith("kernels.py")
     assert "mla" not in backends(path)
