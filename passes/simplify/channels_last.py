@@ -7,7 +7,7 @@ The front end wraps each convolution in transposes. This pass sinks them until t
     %u = graph.transpose %r axes [0, 2, 3, 1]
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -102,16 +102,19 @@ def _transposes_for_free(value: SSAValue, back: Sequence[int]) -> bool:
     return is_foldable or _free_source(value, back) is not None
 
 
-def _follows_convolution(value: SSAValue) -> bool:
-    pending, seen = [value.owner], set[Operation]()
+def _reachable(first: Iterable[object], neighbours: Callable[[Operation], Iterable[object]]) -> Iterator[Operation]:
+    """The ops among `first`, their neighbours, and so on, each once."""
+    pending, seen = list(first), set[Operation]()
     while pending:
-        op = pending.pop()
-        if isinstance(op, ConvOp):
-            return True
-        if isinstance(op, Operation) and op not in seen:
+        if isinstance(op := pending.pop(), Operation) and op not in seen:
             seen.add(op)
-            pending += [operand.owner for operand in op.operands]
-    return False
+            yield op
+            pending += neighbours(op)
+
+
+def _follows_convolution(value: SSAValue) -> bool:
+    earlier = _reachable([value.owner], lambda op: [operand.owner for operand in op.operands])
+    return any(isinstance(op, ConvOp) for op in earlier)
 
 
 def _is_transpose_by(op: Operation, axes: Sequence[int]) -> bool:
@@ -120,15 +123,12 @@ def _is_transpose_by(op: Operation, axes: Sequence[int]) -> bool:
 
 def _is_transposed_later(value: SSAValue, back: Sequence[int]) -> bool:
     """Whether a transpose that sank from here could meet one by `back`."""
-    pending, seen = [use.operation for use in value.uses], set[Operation]()
-    while pending:
-        op = pending.pop()
-        if _is_transpose_by(op, back):
-            return True
-        if isinstance(op, _SINKABLE) and op not in seen:
-            seen.add(op)
-            pending += [use.operation for use in op.result.uses]
-    return False
+
+    def readers(result: SSAValue) -> list[Operation]:
+        return [use.operation for use in result.uses]
+
+    later = _reachable(readers(value), lambda op: readers(op.result) if isinstance(op, _SINKABLE) else [])
+    return any(_is_transpose_by(op, back) for op in later)
 
 
 def _is_worth_transposing(op: Primitive, sinking: TransposeOp, others: Sequence[SSAValue]) -> bool:
