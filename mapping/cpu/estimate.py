@@ -126,7 +126,7 @@ class Estimator:
         if self.tile.slides or self.tile.rows == 1:
             return 0
         rate = self.costs.product_l1_bytes_per_cycle
-        if self.problem.dot is not None and not self.problem.has_float_factors:
+        if self.problem.dot is not None:
             rate = self.costs.integer_l1_bytes_per_cycle
         streaming = levels.bytes_entering(held) / rate
         return max(0, streaming - self.compute) * self.costs.product_l1_exposed_share

@@ -140,8 +140,10 @@ def _paired_products(problem: Problem, lane: Axis, reduced: list[Axis]) -> Itera
         return
     for row in _row_axes(problem, lane):
         axes = _axes_with_row(problem, row, reduced)
+        if lane not in axes:
+            continue
         rows_that_fit = (problem.registers - 1) // vectors - 1
-        for rows in range(1, min(rows_that_fit, _most_rows(problem, row)) + 1) if lane in axes else ():
+        for rows in range(1, min(rows_that_fit, _most_rows(problem, row)) + 1):
             steps = _unrolled_steps(problem.size(step) // PAIR, rows * vectors)
             yield RegisterTile(axes, lane, width, vectors, row, rows, step, steps, PAIR)
 

@@ -164,28 +164,27 @@ def _stays_simple(view: ViewOp, reading: Reading) -> bool:
 
 def _has_scattered_rows(view: ViewOp, reading: Reading, strides: Sequence[int | None]) -> bool:
     """Whether a view gives a matmul's right side, with gaps between so many rows that a dense copy is quicker."""
-    product = reading.group.anchor
-    if not isinstance(product, MatmulOp) or not _is_right_side(view, reading) or _is_read_seldom(view, reading):
+    product = _matmul_with_right_side(view, reading)
+    if product is None or _is_read_seldom(view, reading):
         return False
     *_, depth, columns = map(typical, sizes_of(product.rhs))
     return depth >= MIN_GATHERED_ROWS and list(strides[-2:]) != [columns, 1]
 
 
-def _is_right_side(op: Computation, reading: Reading) -> bool:
-    """Whether an op gives the right side of a float matmul, directly or through views."""
+def _matmul_with_right_side(op: Computation, reading: Reading) -> MatmulOp | None:
+    """The reading kernel's float matmul, if an op gives its right side, directly or through views."""
     product = reading.group.anchor
     if not isinstance(product, MatmulOp) or dtype_of(op.inputs[0]).kind != "f":
-        return False
+        return None
     right = product.rhs
     while right is not op.result and isinstance(right.owner, ViewOp):
         right = right.owner.input
-    return right is op.result
+    return product if right is op.result else None
 
 
 def _is_read_seldom(op: Computation, reading: Reading) -> bool:
     """Whether an op gives a float matmul's right side, and too few rows on the left read that to repay a copy."""
-    product = reading.group.anchor
-    if not isinstance(product, MatmulOp) or not _is_right_side(op, reading):
+    if (product := _matmul_with_right_side(op, reading)) is None:
         return False
     *rows, _ = map(typical, product.result_sizes)
     matrices = prod(map(typical, sizes_of(product.rhs)[:-2]))
